@@ -1,0 +1,183 @@
+"""Every option, checked and brought to one spelling."""
+
+import difflib
+import enum
+import functools
+import itertools
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from cgbackend.modes import CUDAGraphMode
+
+DEFAULT_MODE = CUDAGraphMode.FULL_AND_PIECEWISE
+DEFAULT_MAX_SIZE = 512
+MAX_SIZE = 65536
+MAX_NUM_SIZES = 8192
+COMPILERS = ("inductor", "eager")
+
+
+@dataclass(frozen=True)
+class Config:
+    """The annotations give each field's stored form; looser spellings are accepted and converted."""
+
+    cudagraph_mode: CUDAGraphMode | None = None
+    """A mode or its name. None picks the default, which is downgraded without a warning."""
+    cudagraph_capture_sizes: tuple[int, ...] | None = None
+    """Token counts to capture. Read `sizes` for the ones in effect."""
+    max_cudagraph_capture_size: int | None = None
+    """Where the default sizes end."""
+    splitting_ops: tuple[str, ...] = ()
+    """Further ops to treat as attention, as `namespace::op`."""
+    max_graphs: int = 8192
+    """The bound on live graphs."""
+    max_num_seqs: int = 256
+    """The most requests in one batch."""
+    num_speculative_tokens: int = 0
+    """A uniform decode has at most one more token per request than this."""
+    decode_context_parallel_size: int = 1
+    """The number of ranks that share each request's keys."""
+    capture_collectives: bool = False
+    """Let collectives sit inside graphs, which all ranks must then capture together."""
+    compiler: str = "inductor"
+    """Or "eager", to capture without generating code."""
+    rewrites: bool = True
+    """Apply the speed rewrites."""
+    verify: bool = False
+    """Check replays against the uncaptured run."""
+
+    def __post_init__(self) -> None:
+        for name, parse in _PARSERS.items():
+            object.__setattr__(self, name, parse(name, getattr(self, name)))
+        sizes, largest = self.cudagraph_capture_sizes, self.max_cudagraph_capture_size
+        if sizes is not None and largest not in (None, sizes[-1]):
+            raise ValueError(
+                f"max_cudagraph_capture_size={largest} differs from the largest of cudagraph_capture_sizes, "
+                f"{sizes[-1]}; leave it out or set it to {sizes[-1]}"
+            )
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The token counts that get a graph, in rising order; never empty."""
+        if self.cudagraph_capture_sizes is not None:
+            return self.cudagraph_capture_sizes
+        largest = self.max_cudagraph_capture_size or DEFAULT_MAX_SIZE
+        steps = (1, 2, 4, *range(8, 256, 8), *range(256, largest, 16))
+        return (*(size for size in steps if size < largest), largest)
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any] | None) -> Self:
+        """Build a Config from the `options` of `torch.compile`."""
+        if options is None:
+            return cls()
+        if not isinstance(options, Mapping):
+            raise ValueError(f"options must be a mapping with keys from {', '.join(_PARSERS)}; got {options!r}")
+        values: dict[str, Any] = {}
+        for key, value in options.items():
+            name = _choose("option", key, _PARSERS)
+            if name in values:
+                raise ValueError(f"option {name} is given twice, the second time as {key!r}")
+            values[name] = value
+        return cls(**values)
+
+
+def _choose(what: str, value: object, choices: Iterable[str]) -> str:
+    """The choice that `value` spells, whatever its case, spaces and hyphens."""
+    by_word = {choice.lower(): choice for choice in choices}
+    word = re.sub(r"[\s-]+", "_", value.strip().lower()) if isinstance(value, str) else ""
+    if word in by_word:
+        return by_word[word]
+    hint = "".join(f" (did you mean {by_word[close]}?)" for close in difflib.get_close_matches(word, by_word, n=1))
+    raise ValueError(f"unknown {what} {value!r}{hint}; choose from {', '.join(by_word.values())}")
+
+
+def _mode(name: str, value: object) -> CUDAGraphMode | None:
+    if value is None:
+        return None
+    if isinstance(value, enum.Enum):  # ours, or the enum of the same names that an engine already has
+        value = value.name
+    elif isinstance(value, str):
+        value = re.sub(r"(?i)^\s*CUDAGraphMode\.", "", value)
+    return CUDAGraphMode[_choose(name, value, CUDAGraphMode.__members__)]
+
+
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def _flag(name: str, value: object) -> bool:
+    flag = _FLAGS.get(str(value).strip().lower())
+    if flag is None:
+        raise ValueError(f"{name} must be True or False; got {value!r}")
+    return flag
+
+
+def _count(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
+    spells_int = isinstance(value, str) or (isinstance(value, float) and value.is_integer())
+    try:
+        count = int(value) if spells_int else operator.index(value)
+    except (TypeError, ValueError):
+        count = None
+    if count is None or isinstance(value, bool) or not low <= count <= high:
+        raise ValueError(f"{name} must be a whole number from {low} to {high}; got {value!r}")
+    return count
+
+
+def _items(value: Any) -> Iterable[Any]:
+    """The members of a collection or of a comma-separated string; anything else is one member."""
+    if isinstance(value, str):
+        return re.findall(r"[^\s,]+", value.strip().strip("[]()"))
+    if isinstance(value, bytes) or callable(value):  # an op packet iterates over its overloads' names
+        return [value]
+    try:
+        return iter(value)
+    except TypeError:
+        return [value]
+
+
+def _largest_size(name: str, value: object) -> int | None:
+    return None if value is None else _count(name, value, high=MAX_SIZE)
+
+
+def _sizes(name: str, value: object) -> tuple[int, ...] | None:
+    if value is None:
+        return None
+    items = list(itertools.islice(_items(value), MAX_NUM_SIZES + 1))
+    if len(items) > MAX_NUM_SIZES:
+        raise ValueError(f"{name} may list at most {MAX_NUM_SIZES} sizes; batches are padded, so fewer will do")
+    if not items:
+        raise ValueError(f'{name} is empty; leave it out for the default sizes, or set cudagraph_mode="NONE"')
+    return tuple(sorted({_count(f"each of {name}", item, high=MAX_SIZE) for item in items}))
+
+
+def _op_name(name: str, op: object) -> str:
+    # Op objects have no public name attribute in common, but each prints its qualified name.
+    text = re.sub(r"^<CustomOpDef\((.*)\)>$", r"\1", str(op).strip()).removeprefix("torch.ops.")
+    match = re.fullmatch(r"((?!\d)\w+)(?:::|\.)(\w+)(?:\.\w+)?", text)
+    if match is None:
+        raise ValueError(
+            f'each of {name} must be a name such as "namespace::op", an op from torch.ops or a '
+            f"torch.library.custom_op; got {op!r}"
+        )
+    return f"{match[1]}::{match[2]}"
+
+
+def _op_names(name: str, value: object) -> tuple[str, ...]:
+    return () if value is None else tuple(sorted({_op_name(name, op) for op in _items(value)}))
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "cudagraph_mode": _mode,
+    "cudagraph_capture_sizes": _sizes,
+    "max_cudagraph_capture_size": _largest_size,
+    "splitting_ops": _op_names,
+    "max_graphs": _count,
+    "max_num_seqs": _count,
+    "num_speculative_tokens": functools.partial(_count, low=0),
+    "decode_context_parallel_size": _count,
+    "capture_collectives": _flag,
+    "compiler": functools.partial(_choose, choices=COMPILERS),
+    "rewrites": _flag,
+    "verify": _flag,
+}

@@ -1,0 +1,87 @@
+"""What the caller says about a step, and what the dispatcher answers."""
+
+import contextlib
+import operator
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cgbackend.modes import CUDAGraphMode
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One pass over a flat batch of tokens. `Batch(0, 0)` is an idle rank.
+
+    A Batch is checked when it is dispatched, not when it is made: a rank with a bad one must still
+    reach `agree`, or the others would wait for it.
+    """
+
+    num_tokens: int
+    num_reqs: int
+    uniform_decode: bool = False
+    """Every request is decoding, with the same number of tokens. Never guessed from the counts."""
+    live_multimodal: bool = False
+    """There are multimodal inputs outside the graph's buffers. A mask or a list of embeddings is judged by content."""
+    variant: Hashable = None
+    """Whatever else selects a graph, such as an adapter's name."""
+
+    def __post_init__(self) -> None:
+        if type(self.num_tokens) is not int or type(self.num_reqs) is not int:
+            with contextlib.suppress(TypeError):  # `check` names it
+                object.__setattr__(self, "num_tokens", operator.index(self.num_tokens))
+                object.__setattr__(self, "num_reqs", operator.index(self.num_reqs))
+        if type(self.uniform_decode) is not bool:
+            object.__setattr__(self, "uniform_decode", bool(self.uniform_decode))
+        if type(self.live_multimodal) is not bool:
+            object.__setattr__(self, "live_multimodal", _is_live(self.live_multimodal))
+
+    def check(self, max_num_seqs: int) -> None:
+        """Raise ValueError if no real batch could look like this."""
+        num_tokens, num_reqs = self.num_tokens, self.num_reqs
+        if type(num_tokens) is not int or type(num_reqs) is not int:
+            raise ValueError(f"{self}: the counts must be integers")
+        if num_tokens < 0 or num_reqs < 0:
+            raise ValueError(f"{self}: a count is negative")
+        if (num_tokens == 0) != (num_reqs == 0):
+            raise ValueError(f"{self}: only one count is zero; an idle rank is Batch(0, 0)")
+        if num_reqs > num_tokens:
+            raise ValueError(f"{self}: more requests than tokens")
+        if num_reqs > max_num_seqs:
+            raise ValueError(f"{self}: more requests than max_num_seqs={max_num_seqs}; raise that option")
+        if self.uniform_decode and num_reqs and num_tokens % num_reqs:
+            raise ValueError(f"{self}: the tokens of a uniform decode must be a multiple of its requests")
+        try:
+            hash(self.variant)
+        except TypeError:
+            raise ValueError(f"{self}: the variant must be hashable, such as a name or a tuple") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """How one batch runs. The counts are as padded; the real ones are in `batch`."""
+
+    mode: CUDAGraphMode
+    """NONE, PIECEWISE or FULL."""
+    num_tokens: int
+    num_reqs: int
+    reason: str
+    """A fixed phrase with no numbers in it, so that reasons can be counted."""
+    batch: Batch
+    """This rank's own."""
+    query_len: int | None = None
+    """Tokens per request for a uniform decode's FULL graph; None for every other plan."""
+    tokens_across_ranks: tuple[int, ...] | None = None
+    """Each rank's `num_tokens`; None outside ranks."""
+
+
+def _is_live(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_is_live, value))
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.numel() > 0  # embeddings that happen to be zero still replace the tokens'
+    return bool(value.any() if hasattr(value, "any") else value)
