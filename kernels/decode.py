@@ -48,18 +48,20 @@ def _attention_output(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: Ten
 
 
 def _attention_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: Tensor, scale: float | None) -> Tensor:
-    # This runs once a layer on steps that host overhead dominates, so checks are left to the trace and to SDPA.
-    end = int(extent.item())
-    batch, heads, _, head_size = q.shape
-    kv_heads = k.shape[1]
+    batch, heads, query_len, head_size = q.shape
+    _, kv_heads, num_keys, value_size = v.shape
     group = heads // kv_heads
+    # This runs once a layer on steps that host overhead dominates, so the full checks run only to word an error.
+    if mask.dtype != torch.bool or query_len != 1 or heads % kv_heads or not k.shape[2] == mask.shape[3] == num_keys:
+        _attention_output(q, k, v, mask, extent, scale)
+    end = int(extent.item())
     mask = mask.narrow(3, 0, end)
     if mask.shape[1] != 1:
         mask = mask.view(-1, kv_heads, group, end)
     # With a group's heads as the query rows, each key is read once for the whole group.
     grouped = q.view(batch, kv_heads, group, head_size)
     out = scaled_dot_product_attention(grouped, k.narrow(2, 0, end), v.narrow(2, 0, end), mask, scale=scale)
-    return out.contiguous().view(batch, heads, 1, v.shape[3])
+    return out.contiguous().view(batch, heads, 1, value_size)
 
 
 def _attention_cuda(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: Tensor, scale: float | None) -> Tensor:

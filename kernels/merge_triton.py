@@ -26,7 +26,7 @@ def _merge_attention(
 ):
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     real = rows < num_rows
-    dims = tl.arange(0, WIDTH)[None, None, :]
+    dims = tl.arange(0, WIDTH).to(tl.int64)[None, None, :]
     row_offsets = rows // HEADS * outs_strides[1] + rows % HEADS * outs_strides[2]
 
     peak, total, acc = start_softmax(ROWS, WIDTH)

@@ -4,7 +4,7 @@
 One attention kernel serves every batch. Its tile holds (token, head) rows of one request that share a KV head, so a
 key is read once for the whole group. Shapes choose only the tile's height and the number of splits, never the result.
 
-A kernel cannot raise, so indices from the device are bounded: a wrong one gives wrong values but touches no other memory.
+A kernel cannot raise, so indices from the device are bounded: a wrong one gives wrong values, not a stray access.
 """
 
 import torch
@@ -31,7 +31,9 @@ NO_WINDOW = 2**31 - 1
 
 @triton.jit
 def _copy_token(source_ptr, source_strides, cache_ptr, cache_strides, token, block, offset, heads, dims, real):
-    values = tl.load(source_ptr + token * source_strides[0] + heads * source_strides[1] + dims * source_strides[2], real)
+    values = tl.load(
+        source_ptr + token * source_strides[0] + heads * source_strides[1] + dims * source_strides[2], real
+    )
     cache_ptr += block * cache_strides[0] + offset * cache_strides[1]
     tl.store(cache_ptr + heads * cache_strides[2] + dims * cache_strides[3], values, real)
 
@@ -85,7 +87,7 @@ def _first_tile(start, request, GROUP: tl.constexpr, ROWS: tl.constexpr):
 
 @triton.jit
 def _find_request(starts_ptr, num_reqs, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    """The request that owns a tile, or `num_reqs` past the last. Wide loads wait on memory less often than bisection."""
+    """The request that owns a tile, or `num_reqs` past the last. Wide loads wait on memory less than bisection."""
     request = tl.zeros([], tl.int32)
     for first in range(0, num_reqs, 256):
         later = first + 1 + tl.arange(0, 256)

@@ -24,6 +24,7 @@ def local_slots(
     `positions` [T] are global. `block_table_rows` [T, max_blocks] has the row of each token's request in this rank's
     block table.
     """
+    expect_shard(rank, size, interleave)
     positions = positions.long()
     stored = (positions >= 0) & (positions // interleave % size == rank)
     # A key stored elsewhere may lie past the end of this rank's table.
