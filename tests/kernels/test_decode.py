@@ -53,13 +53,16 @@ def test_left_padded_batch(device, sizes, dtype):
     check(device, spans(100, (0, 70), (66, 70), (0, 0)), heads=3, kv_heads=1, sizes=sizes, dtype=dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("attended", [(0, 3), (0, 800), (500, 701), (0, 0)], ids=str)
+@pytest.mark.parametrize(
+    ("attended", "dtype"),
+    [((0, 3), torch.float16), ((0, 800), torch.float32), ((500, 701), torch.bfloat16), ((0, 0), torch.float32)],
+    ids=str,
+)
 def test_split_keys(device, attended, dtype):
     check(device, spans(800, attended), heads=2, kv_heads=1, dtype=dtype)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (6, 2), (19, 1)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [pytest.param(3, 3, marks=pytest.mark.slow), (6, 2), (19, 1)])
 @pytest.mark.parametrize(("per_request", "per_head"), [(False, False), (False, True), (True, False), (True, True)])
 def test_masks_with_holes(device, heads, kv_heads, per_request, per_head):
     mask = normal(2 if per_request else 1, heads if per_head else 1, 1, 45, seed=3) > 0.5

@@ -28,17 +28,35 @@ MIXED = Step([(19, 70), (1, 33)], kv_heads=1)
 
 
 def check(step, arguments, scale=None):
+    assert_near(
+        paged_attention(**arguments, window=step.window, scale=scale), step.expected(scale=scale)[0], step.dtype
+    )
+    check_with_lse(step, arguments, scale)
+
+
+def check_with_lse(step, arguments, scale=None):
     out, lse = step.expected(scale=scale)
-    assert_near(paged_attention(**arguments, window=step.window, scale=scale), out, step.dtype)
     actual = paged_attention(**arguments, window=step.window, scale=scale, return_lse=True)
     assert_near(actual[0], out, step.dtype)
     assert_near(actual[1], lse, torch.float32)
     assert not actual[0].cpu()[lse.isneginf()].any()
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES[:2], pytest.param(torch.bfloat16, id="bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", STEPS)
-def test_attention(device, name, dtype):
+def test_attention(device, name):
+    step = replace(STEPS[name], dtype=torch.float16)
+    assert_near(paged_attention(**step.arguments(device), window=step.window), step.expected()[0], step.dtype)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_attention_with_lse(device, name):
+    check_with_lse(STEPS[name], STEPS[name].arguments(device))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", STEPS)
+def test_attention_in_every_dtype(device, name, dtype):
     step = replace(STEPS[name], dtype=dtype)
     check(step, step.arguments(device))
 

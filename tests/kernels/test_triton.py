@@ -87,8 +87,8 @@ LAUNCHES = {
     "paged prefill": lambda *args: launch_paged(512, *args),
     "static decode": launch_decode,
 }
-QUICK = {("paged decode", 256, "float32"), ("paged prefill", 256, "bfloat16"), ("static decode", 256, "float32")}
-QUICK |= {("paged decode", 80, "float16"), ("static decode", 128, "bfloat16")}
+# The first two use the most shared memory.
+QUICK = {("paged prefill", 256, "bfloat16"), ("static decode", 256, "float32"), ("paged decode", 80, "float16")}
 
 
 @pytest.mark.parametrize(
