@@ -127,7 +127,7 @@ def _count(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
 def _items(value: Any) -> Iterable[Any]:
     """The members of a collection or of a comma-separated string; anything else is one member."""
     if isinstance(value, str):
-        return re.findall(r"[^\s,]+", value.strip().strip("[]()"))
+        return re.findall(r"""[^\s,'"]+""", value.strip().strip("[](){}"))
     if isinstance(value, bytes) or callable(value):  # an op packet iterates over its overloads' names
         return [value]
     try:

@@ -1,12 +1,17 @@
 """What is known about ops from outside ATen: our own kernels, and those that users declare."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from cgbackend import _torch
 from cgbackend.modes import AttentionSupport
+
+NATIVE_NAMESPACES = frozenset({"aten", "prim", "prims", "inductor", "mkldnn", "mkl", "onednn"})
+"""Their ops hide no state."""
+COLLECTIVE_NAMESPACES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd"})
 
 
 @dataclass(frozen=True)
@@ -38,3 +43,43 @@ def define_kernel(
     torch.library.register_fake(f"cgbackend::{name}", fake, lib=_LIBRARY)
     OPS[f"cgbackend::{name}"] = OpInfo(split=split, plain=plain)
     return getattr(torch.ops.cgbackend, name).default
+
+
+@dataclass(frozen=True)
+class SplitOp:
+    """A Python callable that appears in graphs as one `call_split_op` node."""
+
+    name: str
+    target: Callable[[], Callable[..., Any]]
+    """Gives the callable. A module is referred to weakly."""
+    like: Callable[..., Any]
+    info: OpInfo
+    parameters: tuple[str, ...]
+    mutates: tuple[str, ...] | None
+
+    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_state: Callable[[Any], bool]) -> list[Any]:
+        """The FX nodes among the arguments that the op may change. Unless told, any state but the first argument."""
+        if self.mutates is None:
+            return [node for node in _nodes(([*args, *kwargs.values()])[1:]) if is_state(node)]
+        extra = self.parameters[-1:] * len(args)  # the rest go to *args
+        named = [*zip((*self.parameters, *extra), args, strict=False), *kwargs.items()]
+        return _nodes([value for name, value in named if name in self.mutates])
+
+
+def _nodes(values: list[Any]) -> list[Any]:
+    found: list[Any] = []
+    torch.fx.node.map_arg(values, found.append)
+    return found
+
+
+SPLIT_OPS: dict[str, SplitOp] = {}
+
+
+def call_split_op(key: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a declared callable or, on fake tensors, say what it would return."""
+    op = SPLIT_OPS[key]
+    if not _torch.faking():
+        return op.target()(*args, **kwargs)
+    if _torch.being_traced_for_another_backend():
+        raise RuntimeError(f'{op.name} is declared with split_op, so it can be compiled only by backend="cgbackend"')
+    return op.like(*args, **kwargs)

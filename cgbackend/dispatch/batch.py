@@ -6,8 +6,6 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from cgbackend.modes import CUDAGraphMode
 
 
@@ -34,7 +32,10 @@ class Batch:
                 object.__setattr__(self, "num_tokens", operator.index(self.num_tokens))
                 object.__setattr__(self, "num_reqs", operator.index(self.num_reqs))
         if type(self.uniform_decode) is not bool:
-            object.__setattr__(self, "uniform_decode", bool(self.uniform_decode))
+            # Not by truth alone: a flag per request, even [False], would select the decode graph.
+            with contextlib.suppress(RuntimeError, ValueError):  # from an array of them; `check` names it
+                if self.uniform_decode in (True, False, None):
+                    object.__setattr__(self, "uniform_decode", bool(self.uniform_decode))
         if type(self.live_multimodal) is not bool:
             object.__setattr__(self, "live_multimodal", _is_live(self.live_multimodal))
 
@@ -43,6 +44,8 @@ class Batch:
         num_tokens, num_reqs = self.num_tokens, self.num_reqs
         if type(num_tokens) is not int or type(num_reqs) is not int:
             raise ValueError(f"{self}: the counts must be integers")
+        if type(self.uniform_decode) is not bool:
+            raise ValueError(f"{self}: uniform_decode must be one flag for the whole batch, True or False")
         if num_tokens < 0 or num_reqs < 0:
             raise ValueError(f"{self}: a count is negative")
         if (num_tokens == 0) != (num_reqs == 0):
@@ -82,6 +85,6 @@ def _is_live(value: Any) -> bool:
         value = list(value.values())
     if isinstance(value, list | tuple):
         return any(map(_is_live, value))
-    if isinstance(value, torch.Tensor) and value.is_floating_point():
-        return value.numel() > 0  # embeddings that happen to be zero still replace the tokens'
+    if hasattr(value, "shape") and "float" in str(getattr(value, "dtype", "")):
+        return 0 not in value.shape  # embeddings that happen to be zero still replace the tokens'
     return bool(value.any() if hasattr(value, "any") else value)

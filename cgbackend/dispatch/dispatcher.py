@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from cgbackend.config import DEFAULT_MODE, Config
@@ -57,9 +57,14 @@ class Dispatcher:
         """The Plan when FULL is ruled out. A batch that would not get FULL anyway keeps its own reason."""
         return self._plan(batch, rules.MULTIMODAL if batch.live_multimodal else reason)
 
-    def dispatch_ranks(self, batches: Sequence[Batch]) -> list[Plan]:
+    def dispatch_ranks(self, batches: Iterable[Batch]) -> list[Plan]:
         """A Plan for each rank, from every rank's Batch."""
-        shapes = [self.shape(batch) for batch in batches]
+        batches, shapes = list(batches), []
+        for rank, batch in enumerate(batches):
+            try:
+                shapes.append(self.shape(batch))
+            except ValueError as error:
+                raise ValueError(f"rank {rank}: {error}") from None
         return [self.rank_plan(batch, shapes, full_ready=True) for batch in batches]
 
     def capture_batches(self) -> list[Batch]:

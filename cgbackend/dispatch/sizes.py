@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import numbers
 from collections import deque
 from collections.abc import Mapping, Sequence
 
@@ -30,8 +31,8 @@ def best_sizes(traffic: Mapping[int, int], n: int) -> list[int]:
     `traffic` maps a token count to how often it was seen. The result is exact, in time
     proportional to `n` times the number of distinct counts.
     """
-    if n < 1:
-        raise ValueError(f"n must be at least 1; got {n}")
+    if not isinstance(n, numbers.Integral) or n < 1:
+        raise ValueError(f"n must be a whole number, at least 1; got {n!r}")
     for num_tokens, times in traffic.items():
         if num_tokens < 0 or times < 0:
             raise ValueError(

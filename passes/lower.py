@@ -1,0 +1,309 @@
+"""Dynamo's graph -> a Trace. Nothing in the result refers to Dynamo's tensors, fake or real."""
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from cgbackend import _torch, registry
+from cgbackend.passes.probe import SDPA, Probe, Unsupported, probe
+from cgbackend.passes.shapes import Size, Spec, Sym, plain, python_text, substitute, symbols_in
+from cgbackend.passes.trace import Facts, Input, Kind, Trace, View, describe, facts, leaves, short_name, update
+from cgbackend.registry import OpInfo
+
+GRADIENTS = "the call needs gradients"
+FLEX = "flex_attention"
+_SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_NAMED = OpInfo(filler_safe=False)  # an op in `splitting_ops`, about which nothing else was said
+
+
+def lower(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    splitting_ops: Collection[str] = (),
+    renames: Mapping[sympy.Symbol, Size] | None = None,
+    constants: Mapping[fx.Node, Any] | None = None,
+) -> Trace:
+    """Raises Unsupported for a graph that must run whole.
+
+    `renames` rewrites symbols that the caller knows to be related. `constants` gives the values of some nodes.
+    """
+    return _Lowering(gm, splitting_ops, renames or {}, constants or {}).run(example_inputs)
+
+
+class _Lowering:
+    def __init__(
+        self,
+        gm: fx.GraphModule,
+        splitting_ops: Collection[str],
+        renames: Mapping[sympy.Symbol, Size],
+        constants: Mapping[fx.Node, Any],
+    ) -> None:
+        self.gm, self.splitting_ops, self.renames = gm, splitting_ops, renames
+        self.fake_mode = _torch.fake_mode_of(gm)
+        if self.fake_mode is None:
+            raise Unsupported("the graph has no tensors that Dynamo traced")
+        self.trace = Trace(fx.Graph(), [], [], {}, {}, [], self.find_device())
+        self.new: dict[fx.Node, Any] = dict(constants)
+        self.fakes: dict[fx.Node, Any] = {}
+        self.probes: dict[Any, Probe | None] = {}
+        self.scope: tuple[tuple[Any, ...], ...] = ()
+        self.grad, self.inference_depth = torch.is_grad_enabled(), 0
+        self.in_inference: set[bool] = set()
+
+    def find_device(self) -> torch.device:
+        tensors = [t for node in self.gm.graph.nodes for t in _tensors(_torch.example(node))]
+        if any(tensor.grad_fn is not None for tensor in tensors) and self.needs_gradients():
+            raise Unsupported(GRADIENTS)
+        if not all(map(_torch.is_plain, tensors)):
+            raise Unsupported("a tensor is not a plain dense tensor")
+        devices = {tensor.device for tensor in tensors} - {torch.device("cpu")}
+        if len(devices) > 1 or any(device.type != "cuda" for device in devices):
+            raise Unsupported("the graph is not on the CPU or on one CUDA device", ", ".join(map(str, devices)))
+        return devices.pop() if devices else torch.device("cpu")
+
+    def needs_gradients(self) -> bool:
+        """Autograd history is made here, and does not merely come in with an input."""
+        given = {id(_torch.example(node)) for node in self.gm.graph.find_nodes(op="placeholder")}
+        made = (t for node in self.gm.graph.nodes for t in _tensors(_torch.example(node)))
+        return any(t.grad_fn is not None and (id(t) not in given or t._version) for t in made)
+
+    def run(self, example_inputs: Sequence[Any]) -> Trace:
+        trace = self.trace
+        conditions, hints = _torch.size_facts(self.fake_mode)
+        self.add_inputs(example_inputs)
+        trace.hints = {symbol: int(hints[symbol]) for symbol in trace.symbols}
+        conditions = [substitute(condition, self.renames) for condition in conditions]
+        trace.conditions = [c for c in conditions if c.free_symbols and c.free_symbols <= trace.symbols.keys()]
+        for node in self.gm.graph.nodes:
+            if node.op == "output":
+                self.add_outputs(node.args[0])
+            elif node not in self.new and not self.changes_scope(node):
+                self.new[node] = self.add(node)
+        if self.scope or self.inference_depth or self.grad != torch.is_grad_enabled() or len(self.in_inference) > 1:
+            raise Unsupported("the graph changes a global mode for part of its work or for its caller")
+        trace.inference = True in self.in_inference
+        trace.remove_dead_nodes()
+        return trace
+
+    def size(self, value: Any) -> Size:
+        return value if isinstance(value, int) else substitute(plain(_torch.sympy_expr(value)), self.renames)
+
+    def is_known(self, sizes: Sequence[Size]) -> bool:
+        return all(s in self.trace.symbols for s in symbols_in(sizes)) and None not in map(python_text, sizes)
+
+    def spec(self, value: Any) -> Spec | None:
+        if not isinstance(value, Tensor):
+            return None
+        spec = Spec(tuple(map(self.size, value.shape)), tuple(map(self.size, value.stride())), value.dtype, value.device)
+        return spec if self.is_known((*spec.shape, *spec.strides)) else None
+
+    def scalar(self, value: Any) -> Any:
+        """A number that follows from sizes alone, as a constant or a Sym. None for anything else."""
+        if isinstance(value, torch.SymInt) and self.is_known([size := self.size(value)]):
+            return size if isinstance(size, int) else Sym(size)
+        return value if type(value) in (bool, int, float) else None
+
+    def add_inputs(self, example_inputs: Sequence[Any]) -> None:
+        nodes = self.gm.graph.find_nodes(op="placeholder")
+        readers: list[tuple[Any, str]] = []
+        for index, value in enumerate(map(_torch.example, nodes)):
+            if isinstance(value, torch.SymInt):
+                readers.insert(0, (value, f"a[{index}]"))
+            elif isinstance(value, Tensor):
+                readers += [(size, f"a[{index}].size({d})") for d, size in enumerate(value.shape)]
+                readers += [(size, f"a[{index}].stride({d})") for d, size in enumerate(value.stride())]
+        known = _torch.size_facts(self.fake_mode)[1]
+        for value, text in readers:
+            symbol = plain(value)
+            if isinstance(symbol, sympy.Symbol) and symbol in known and symbol not in self.renames:
+                self.trace.symbols.setdefault(symbol, text)
+        for old, real in zip(nodes, example_inputs, strict=True):
+            node, value = self.trace.graph.placeholder(old.name), _torch.example(old)
+            node.meta["facts"] = Facts(node, self.spec(value))
+            self.trace.inputs.append(Input(node, short_name(_torch.source_name(old)), _torch.is_static_input(old, real)))
+            scalar = self.scalar(value)
+            self.new[old], self.fakes[node] = node if scalar is None else scalar, value
+
+    def changes_scope(self, node: fx.Node) -> bool:
+        target = node.target
+        if target is _torch.AUTOCAST_ENTER:
+            self.scope += (tuple(node.args[:3]),)
+        elif target is _torch.AUTOCAST_EXIT:
+            self.scope = self.scope[:-1]
+        elif target is _torch.SET_GRAD:
+            self.grad = bool(node.args[0])
+        elif target is _torch.INFERENCE_ENTER and node.args[0]:
+            self.inference_depth += 1
+        elif target is _torch.INFERENCE_EXIT:
+            self.inference_depth -= 1
+        else:
+            return target in _torch.NO_EFFECT
+        return True
+
+    def add(self, old: fx.Node) -> Any:
+        value = _torch.example(old)
+        if isinstance(value, torch.SymInt) and not _is_foreign(old) and (scalar := self.scalar(value)) is not None:
+            return scalar
+        args, kwargs = fx.node.map_arg((old.args, old.kwargs), self.new.__getitem__)
+        if old.target is operator.getitem and isinstance(args[0], tuple):  # of a shape
+            return args[0][args[1]]
+        if isinstance(value, torch.Size) and None not in (sizes := tuple(map(self.scalar, value))):
+            return sizes
+        node = self.trace.graph.create_node(old.op, old.target, args, kwargs, old.name)
+        node.meta["facts"] = Facts(node, self.spec(value), scope=self.scope, where=_source_line(old))
+        self.fakes[node] = value
+        if old.op == "get_attr" and isinstance(body := operator.attrgetter(str(old.target))(self.gm), fx.GraphModule):
+            self.trace.modules[str(old.target)] = body
+        elif old.op in ("get_attr", "call_module"):
+            raise Unsupported("the graph holds a module or a tensor of its own", describe(node))
+        elif old.target is operator.getitem and isinstance(self.fakes[args[0]], list | tuple):
+            return self.add_item(node, args[0], args[1])
+        elif not _tensors(value) and not self.tensor_args(node) and not _is_foreign(old):
+            if not isinstance(value, _SCALARS) and old.target not in _torch.host_calls():
+                raise Unsupported("the graph calls something that is not a tensor op", describe(node))
+            # A scalar that nothing uses may go. One that came from a tensor has marked its source already.
+            update(node, kind=Kind.PLAIN if isinstance(value, _SCALARS) else Kind.HOST)
+        else:
+            self.in_inference.add(self.inference_depth > 0)
+            return self.add_op(old, node)
+        return node
+
+    def tensor_args(self, node: fx.Node) -> list[fx.Node]:
+        return [arg for arg in node.all_input_nodes if _tensors(self.fakes[arg])]
+
+    def add_item(self, node: fx.Node, source: fx.Node, index: Any) -> fx.Node:
+        about, value = facts(source), self.fakes[node]
+        if about.probe is None or not isinstance(index, int) or len(about.probe.aliases) != len(self.fakes[source]):
+            update(node, root=about.root)
+        elif isinstance(value, Tensor) and (alias := about.probe.aliases[index]) is not None:
+            update(node, root=facts(self.tensor_args(source)[alias]).root)
+        return node
+
+    def add_op(self, old: fx.Node, node: fx.Node) -> fx.Node:
+        tensors, value = self.tensor_args(node), self.fakes[node]
+        if node.target is registry.call_split_op:
+            declared = registry.SPLIT_OPS[str(node.args[0])]
+            node.meta["label"] = declared.name
+            writes = declared.written(node.args[1:], node.kwargs, lambda arg: facts(arg).root.op == "placeholder")
+            update(node, kind=Kind.DECLARED, info=declared.info, writes=tuple(writes))
+            return node
+        if isinstance(node.target, _torch.HigherOrderOperator) and node.target.name() == FLEX:
+            update(node, kind=Kind.ATTENTION)
+            return node
+        seen = self.probe(old, node, tensors)
+        if seen is None:  # assume the worst
+            shared = (arg for arg in tensors for t in _tensors(value) if _shares(t, self.fakes[arg]))
+            root = facts(next(shared, node)).root
+            update(node, kind=Kind.UNDECLARED, writes=tuple(tensors), root=root)
+            return node
+        kind, info = self.classify(node, seen, tensors)
+        update(node, kind=kind, info=info, probe=seen, writes=tuple(tensors[index] for index in seen.writes))
+        if isinstance(value, Tensor) and (alias := seen.aliases[0]) is not None:
+            result = seen.results[0]
+            update(node, root=facts(tensors[alias]).root)
+            if result is not None and result.id < len(tensors):  # an in-place op, or one with nothing to do
+                return tensors[result.id]
+        return node
+
+    def probe(self, old: fx.Node, node: fx.Node, tensors: list[fx.Node]) -> Probe | None:
+        fakes = [self.fakes[arg] for arg in tensors]
+        if isinstance(node.target, _torch.HigherOrderOperator) or not all(isinstance(t, Tensor) for t in fakes):
+            return None
+        storages = [fake.untyped_storage() for fake in fakes]
+        about = {arg: (i, facts(arg).spec or arg, storages.index(storages[i])) for i, arg in enumerate(tensors)}
+        shape = repr(fx.node.map_arg((node.args, node.kwargs), lambda arg: None))
+        key = (node.target, self.scope, shape, *(about.get(a, a) for a in leaves(node) if isinstance(a, fx.Node)))
+        if key not in self.probes:
+            # Through the new nodes, since two of Dynamo's may have become one.
+            def fake(arg: fx.Node) -> Any:
+                new = self.new[arg]
+                if isinstance(new, fx.Node):
+                    return self.fakes[new]
+                return _torch.example(arg) if isinstance(new, Sym | tuple) else new
+
+            args, kwargs = fx.node.map_arg((old.args, old.kwargs), fake)
+            run = _runner(old, args, kwargs, self.scope)
+            try:
+                self.probes[key] = probe(run, fakes, self.size, self.fake_mode)
+            except Unsupported as error:
+                raise Unsupported(str(error), describe(node)) from None
+            except Exception:
+                self.probes[key] = None
+        return self.probes[key]
+
+    def classify(self, node: fx.Node, seen: Probe, tensors: list[fx.Node]) -> tuple[Kind, OpInfo | None]:
+        names = seen.names | ({_torch.op_name(node.target)} if _is_op(node.target) else set())  # type: ignore[arg-type]
+        for name in sorted(names):
+            if name in registry.OPS or (name in self.splitting_ops and name != SDPA):
+                return Kind.DECLARED, registry.OPS.get(name, _NAMED)
+        namespaces = {name.split("::")[0] for name in seen.names}
+        results = _tensors(self.fakes[node])
+        if namespaces & registry.COLLECTIVE_NAMESPACES:
+            return Kind.COLLECTIVE, None
+        if namespaces - registry.NATIVE_NAMESPACES:
+            return Kind.UNDECLARED, None
+        if seen.reads_host or None in map(self.spec, results):
+            return Kind.HOST_READ, None
+        if any(tensor.device != self.trace.device for tensor in results + [self.fakes[arg] for arg in tensors]):
+            return Kind.OTHER_DEVICE, None
+        return Kind.ATTENTION if any("scaled_dot_product" in name for name in names) else Kind.PLAIN, None
+
+    def add_outputs(self, outputs: Any) -> None:
+        values = [self.new[out] if isinstance(out, fx.Node) else out for out in outputs]
+        nodes = {value for value in values if isinstance(value, fx.Node) and isinstance(self.fakes[value], Tensor)}
+        sharing = Counter(facts(node).root for node in nodes)
+        views = {}
+        for node in nodes:
+            root, spec = facts(node).root, facts(node).spec
+            if root is not node and (root.op == "placeholder" or sharing[root] > 1):
+                base = facts(root).spec
+                if spec is None or base is None or spec.dtype != base.dtype:
+                    raise Unsupported("outputs share storage in a way that cannot be rebuilt", describe(node))
+                start, first = (self.size(self.fakes[n].storage_offset()) for n in (node, root))
+                if not self.is_known([offset := plain(start - first)]):
+                    raise Unsupported("outputs share storage in a way that cannot be rebuilt", describe(node))
+                views[node] = View(root, spec, offset)
+        self.trace.outputs = [views.get(value, value) if isinstance(value, fx.Node) else value for value in values]
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [leaf for leaf in _torch.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _shares(tensor: Tensor, others: Any) -> bool:
+    return any(tensor.untyped_storage() is other.untyped_storage() for other in _tensors(others))
+
+
+def _is_op(target: Any) -> bool:
+    return isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket)
+
+
+def _is_foreign(node: fx.Node) -> bool:
+    target: Any = node.target
+    native = not _is_op(target) or _torch.op_name(target).split("::")[0] in registry.NATIVE_NAMESPACES
+    return not native or target is registry.call_split_op or isinstance(target, _torch.HigherOrderOperator)
+
+
+def _runner(node: fx.Node, args: Any, kwargs: Any, scope: tuple[tuple[Any, ...], ...]) -> Any:
+    def run(scope: tuple[tuple[Any, ...], ...] = scope) -> Any:
+        if scope:
+            with torch.autocast(*scope[0], cache_enabled=False):
+                return run(scope[1:])
+        target: Any = node.target
+        return getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
+
+    return run
+
+
+def _source_line(node: fx.Node) -> str:
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    users = [frame for frame in frames if not re.search(r"[/\\](torch|cgbackend)[/\\](?!tests|examples)", frame[0])]
+    return ":".join((users or frames)[-1]) if frames else ""
