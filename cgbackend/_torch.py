@@ -115,6 +115,32 @@ def run_kernel(op: OpOverload, device: torch.device, args: Sequence[Any], kwargs
     return op.redispatch(torch._C.DispatchKeySet(getattr(_Key, device.type.upper())), *args, **kwargs)
 
 
+@functools.cache
+def has_python_kernel(op: OpOverload, device: torch.device) -> bool:
+    """The dispatcher's table gives the source file of each kernel."""
+    lines = torch._C._dispatch_dump(op.name()).splitlines()
+    own = [line for line in lines if line.startswith(f"{device.type.upper()}:")]
+    own = own or [line for line in lines if line.startswith("CompositeExplicitAutograd")]
+    return any(".py:" in line or "/dev/null" in line or " <" in line or "(none)" in line for line in own)
+
+
+def fastest_call(op: OpOverload) -> Callable[..., Any]:
+    return op._op
+
+
+def run_on_fakes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def fake(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+    with outside_modes(), FakeTensorMode():
+        args, kwargs = tree_map_only(Tensor, fake, (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def wait_tensor(tensor: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(tensor)
+
+
 def python_kernels(name: str) -> list[Callable[..., Any]]:
     """The Python bodies of an op made with `torch.library.custom_op`."""
     definition = torch._library.custom_ops.OPDEFS.get(name)
@@ -144,6 +170,11 @@ def tensor_at(
 
 def clear_blas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # some releases have done so already
+        torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def profiler_enabled() -> bool:

@@ -25,6 +25,8 @@ class OpInfo:
     """The op talks to other ranks."""
     plain: Callable[..., Any] | None = None
     """For our own kernels, the PyTorch form. The CPU engine replays it as one launch."""
+    into: Callable[..., Any] | None = None
+    """The same, taking the outputs first and writing them."""
 
 
 OPS: dict[str, OpInfo] = {}

@@ -26,25 +26,21 @@ def lower(
     gm: fx.GraphModule,
     example_inputs: Sequence[Any],
     splitting_ops: Collection[str] = (),
-    renames: Mapping[sympy.Symbol, Size] | None = None,
+    axes: Sequence[tuple[int, int, Size]] = (),
     constants: Mapping[fx.Node, Any] | None = None,
 ) -> Trace:
     """Raises Unsupported for a graph that must run whole.
 
-    `renames` rewrites symbols that the caller knows to be related. `constants` gives the values of some nodes.
+    Each of `axes` is (input, axis, size): the caller knows that axis to be a symbol of its own, or one more than it.
+    `constants` gives the values of some nodes.
     """
-    return _Lowering(gm, splitting_ops, renames or {}, constants or {}).run(example_inputs)
+    return _Lowering(gm, splitting_ops, constants or {}).run(example_inputs, axes)
 
 
 class _Lowering:
-    def __init__(
-        self,
-        gm: fx.GraphModule,
-        splitting_ops: Collection[str],
-        renames: Mapping[sympy.Symbol, Size],
-        constants: Mapping[fx.Node, Any],
-    ) -> None:
-        self.gm, self.splitting_ops, self.renames = gm, splitting_ops, renames
+    def __init__(self, gm: fx.GraphModule, splitting_ops: Collection[str], constants: Mapping[fx.Node, Any]) -> None:
+        self.gm, self.splitting_ops = gm, splitting_ops
+        self.renames: dict[sympy.Symbol, Size] = {}
         self.fake_mode = _torch.fake_mode_of(gm)
         if self.fake_mode is None:
             raise Unsupported("the graph has no tensors that Dynamo traced")
@@ -73,9 +69,16 @@ class _Lowering:
         made = (t for node in self.gm.graph.nodes for t in _tensors(_torch.example(node)))
         return any(t.grad_fn is not None and (id(t) not in given or t._version) for t in made)
 
-    def run(self, example_inputs: Sequence[Any]) -> Trace:
+    def run(self, example_inputs: Sequence[Any], axes: Sequence[tuple[int, int, Size]]) -> Trace:
         trace = self.trace
         conditions, hints = _torch.size_facts(self.fake_mode)
+        placeholders = self.gm.graph.find_nodes(op="placeholder")
+        for index, axis, size in axes:
+            old = plain(_torch.example(placeholders[index]).shape[axis])
+            if isinstance(old, sympy.Symbol):
+                extra, symbol = size.as_coeff_Add()
+                self.renames[old], hints[symbol] = size, hints[old] - extra
+                trace.symbols.setdefault(symbol, f"a[{index}].size({axis}) - {extra}")
         self.add_inputs(example_inputs)
         trace.hints = {symbol: int(hints[symbol]) for symbol in trace.symbols}
         conditions = [substitute(condition, self.renames) for condition in conditions]

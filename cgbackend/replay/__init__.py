@@ -1,0 +1,29 @@
+"""Capture a function's launches once, and replay them: on CUDA, and on the CPU."""
+
+import threading
+
+import torch
+
+from cgbackend.replay.engine import Buffer, Captured, CaptureError, Engine
+
+__all__ = ["Buffer", "CaptureError", "Captured", "Engine", "engine_for", "engines"]
+
+_ENGINES: dict[torch.device, Engine] = {}
+_LOCK = threading.Lock()
+
+
+def engine_for(device: torch.device) -> Engine:
+    """Each device has one engine, and so one pool that all models and Runners share."""
+    from cgbackend.replay.cpu import CPUEngine
+    from cgbackend.replay.cuda import CUDAEngine
+
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    with _LOCK:
+        if device not in _ENGINES:
+            _ENGINES[device] = {"cpu": CPUEngine, "cuda": CUDAEngine}[device.type](device)
+        return _ENGINES[device]
+
+
+def engines() -> list[Engine]:
+    return list(_ENGINES.values())

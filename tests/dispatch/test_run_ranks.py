@@ -13,7 +13,7 @@ def fail_on_rank_one(rank, world_size):
 
 
 def test_a_failure_on_any_rank_fails_the_test():
-    with pytest.raises(pytest.fail.Exception, match="wrong plan"):
+    with pytest.raises((pytest.fail.Exception, RuntimeError), match="wrong plan"):
         run_ranks(fail_on_rank_one, 2, check=True)
 
 

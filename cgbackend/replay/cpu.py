@@ -1,0 +1,187 @@
+"""The CPU engine: it records each launch with its buffers, and replays the flat list."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cgbackend import _torch, registry
+from cgbackend.replay.arena import Arena
+from cgbackend.replay.engine import Buffer, Captured, CaptureError, Engine, alias, data_ptr
+from cgbackend.replay.guard import Guard, capturing, tensors_in
+
+_ALLOCATIONS = {"aten::empty", "aten::empty_like", "aten::new_empty", "aten::empty_strided", "aten::new_empty_strided"}
+_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes", "inductor::_reinterpret_tensor"}
+
+
+class CPUEngine(Engine):
+    poison = False
+    """Fill fresh and released blocks with NaN on each replay, so that tests see any read of them."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.arena = Arena()
+
+    def capture(self, fn: Callable[..., Any], buffers: Sequence[Buffer] = (), collectives: bool = False) -> Captured:
+        self.arena.collect()
+        recorder = _Recorder(self, collectives)
+        inputs = [self.arena.allocate(*buffer) for buffer in buffers]
+        recorder.own.update(tensor.untyped_storage() for tensor in inputs)
+        with _torch.recording_inductor(recorder.allocate, recorder.record), recorder.watching():
+            result = fn(*inputs)
+        recorder.collect()
+        replay = functools.partial(_replay, tuple(recorder.launches), self.arena)
+        return Captured(replay, inputs, result, list(recorder.foreign.values()))
+
+    def pool_bytes(self) -> int:
+        return self.arena.nbytes
+
+    def release(self) -> None:
+        self.arena = Arena()
+
+    def unavailable(self) -> bool:
+        return super().unavailable() or capturing()
+
+
+def _replay(launches: Sequence[Callable[[], Any]], arena: Arena) -> None:
+    # The ops were recorded below autocast and autograd.
+    with _torch.inference_mode(True), _torch.no_autocast():
+        for launch in launches:
+            launch()
+
+
+class _Recorder(Guard):
+    def __init__(self, engine: CPUEngine, collectives: bool) -> None:
+        super().__init__(engine.device, collectives)
+        self.arena, self.poison = engine.arena, engine.poison
+        self.launches: list[Callable[[], Any]] = []
+        self.aliases: dict[tuple[Any, ...], Tensor] = {}
+
+    def on_address(self, tensor: Tensor) -> None:
+        raise CaptureError("data_ptr() is taken for a launch that the CPU engine cannot see")
+
+    def collect(self) -> None:
+        for start, nbytes in self.arena.collect():
+            self.spoil(start, nbytes)
+
+    def spoil(self, start: int, nbytes: int) -> None:
+        if self.poison and nbytes:
+            self.launches.append(functools.partial(ctypes.memset, start, 0xFF, nbytes))
+
+    def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        self.collect()
+        tensor = self.arena.allocate(shape, strides, dtype)
+        self.own.add(tensor.untyped_storage())
+        self.spoil(data_ptr(tensor), tensor.untyped_storage().nbytes())
+        return tensor
+
+    def held(self, value: Any) -> Any:
+        """`value` with each tensor replaced by its address."""
+        if isinstance(value, Tensor):
+            key = (data_ptr(value), value.shape, value.stride(), value.dtype, value.is_conj(), value.is_neg())
+            if key not in self.aliases:
+                self.aliases[key] = alias(value)
+            return self.aliases[key]
+        return type(value)(map(self.held, value)) if type(value) in (list, tuple) else value
+
+    def record(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        held = {name: self.held(value) for name, value in kwargs.items()}
+        self.launches.append(functools.partial(function, *self.held(args), **held))
+
+    def launch(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = _torch.op_name(op)
+        if name == "aten::lift_fresh":  # a constant: the graph owns it, and works on a copy
+            result = self.allocate(args[0].shape, args[0].stride(), args[0].dtype)
+            self.launches.append(functools.partial(self.held(result).copy_, args[0]))
+            return result
+        if op.is_view or name in _VIEWS or (torch.Tag.inplace_view in op.tags and "resize" not in name):
+            return op(*args, **kwargs)
+        if op.namespace in registry.COLLECTIVE_NAMESPACES and (result := self.collective(op, args, kwargs)) is not None:
+            return result
+        info = registry.OPS.get(name)
+        function = info.plain if info and info.plain else _torch.fastest_call(op)
+        shapes = _predict(op, args, kwargs)
+        results = list(shapes) if isinstance(shapes, tuple) else [shapes]
+        fresh = []
+        for index, written in enumerate(_torch.returned_args(op)):
+            if written is None:
+                results[index] = _torch.tree_map_only(Buffer, lambda buffer: self.allocate(*buffer), results[index], _is_buffer)
+                fresh.append(index)
+            else:
+                predicted, results[index] = results[index], _torch.named_args(op, args, kwargs)[written]
+                if isinstance(predicted, Buffer) and tuple(predicted.shape) != results[index].shape:
+                    raise CaptureError(f"{name} resizes its argument `{written}`")
+        outputs = [results[index] if index in fresh else None for index in range(len(results))]
+        if name in _ALLOCATIONS:
+            pass
+        elif not tensors_in(outputs):
+            self.record(function, *args, **kwargs)
+        elif info and info.into and not kwargs:
+            self.record(info.into, *outputs, *args)
+        else:
+            collective = op.namespace in registry.COLLECTIVE_NAMESPACES
+            self.record(_store, function, collective, outputs if len(outputs) > 1 else outputs[0], *args, **kwargs)
+        return tuple(results) if isinstance(shapes, tuple) else results[0]
+
+    def collective(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Each collective is waited for in its own launch. Returns None for those that make a new tensor."""
+        name = _torch.op_name(op)
+        if name.endswith("::wait_tensor"):
+            self.record(op, *args)
+            return args[0]
+        if op.namespace != "c10d":
+            return None
+        self.record(_send, op, *args, **kwargs)
+        count = len(_torch.returned_args(op))
+        return (*args[: count - 1], _torch.finished_work()) if count > 1 else _torch.finished_work()
+
+
+def _is_buffer(value: Any) -> bool:
+    return isinstance(value, Buffer)
+
+
+def _store(function: Callable[..., Any], wait: bool, outputs: Any, /, *args: Any, **kwargs: Any) -> None:
+    result = function(*args, **kwargs)
+    if wait:
+        _torch.tree_map_only(Tensor, _torch.wait_tensor, result)
+    _copy(outputs, result)
+
+
+def _copy(outputs: Any, result: Any) -> None:
+    if isinstance(outputs, Tensor):
+        if outputs.numel():
+            outputs.copy_(result)
+    elif isinstance(outputs, list | tuple):
+        for output, item in zip(outputs, result, strict=True):
+            _copy(output, item)
+
+
+def _send(op: _torch.OpOverload, /, *args: Any, **kwargs: Any) -> None:
+    result = op(*args, **kwargs)
+    _torch.wait_for(result[-1] if isinstance(result, tuple) else result)
+
+
+_PREDICTIONS: dict[Any, Any] = {}
+_MAX_PREDICTIONS = 4096
+
+
+def _predict(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The op's result with a Buffer for each tensor, found without running it."""
+    key = (op, torch.get_default_dtype(), _signature(args), _signature(list(kwargs.items())))
+    if key not in _PREDICTIONS:
+        if len(_PREDICTIONS) >= _MAX_PREDICTIONS:
+            _PREDICTIONS.clear()
+        result = _torch.run_on_fakes(op, args, kwargs)
+        _PREDICTIONS[key] = _torch.tree_map_only(Tensor, lambda t: Buffer(tuple(t.shape), t.stride(), t.dtype), result)
+    return _PREDICTIONS[key]
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    return type(value), None if isinstance(value, torch.Generator | torch.ScriptObject) else value

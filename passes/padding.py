@@ -1,0 +1,275 @@
+"""The padding proof: which nodes give the same real rows when filler rows are appended to the token axes."""
+
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import sympy
+from torch import fx
+
+from cgbackend.passes import padding_rules as rules
+from cgbackend.passes.probe import Call, Probe, Value, is_random
+from cgbackend.passes.shapes import Size, Sym, product, quotient, symbols_in
+from cgbackend.passes.trace import Kind, Trace, facts, leaves, node_symbols
+
+MIXES = "it mixes rows along a token axis"
+SIZE_AS_VALUE = "it uses the token count as a value"
+NO_RULE = "it has no padding rule"
+RANDOM = "it draws random numbers"
+WRITES_INPUT = "it writes token rows to an input"
+IRREGULAR = "a shape is no multiple of the token count"
+NOT_FILLER_SAFE = "it is not declared filler_safe"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An axis that holds [outer, symbol + extra, inner] elements, flattened. Filler follows the real rows."""
+
+    symbol: sympy.Symbol
+    inner: Size = 1
+    extra: int = 0
+    """1 for a table of offsets, which has one entry more than there are requests."""
+
+
+Layout = tuple[Rows | None, ...]
+
+
+@dataclass
+class Proof:
+    layouts: dict[fx.Node, Layout] = field(default_factory=dict)
+    """For each tensor that can be padded."""
+    unsafe: dict[fx.Node, str] = field(default_factory=dict)
+    row_indices: set[fx.Node] = field(default_factory=set)
+    """Inputs that pick rows of a padded axis. Negative entries must be wrapped by the real length."""
+
+
+class _Unsafe(Exception):
+    pass
+
+
+def prove(
+    trace: Trace,
+    padded: Collection[sympy.Symbol],
+    step_inputs: Collection[fx.Node] = (),
+    tokens: sympy.Symbol | None = None,
+) -> Proof:
+    """Judge every node. `step_inputs` are a Runner's declared tensors, which may pick rows of the `tokens` axis."""
+    proof, padded = Proof(), frozenset(padded)
+    results: dict[fx.Node, Sequence[Layout | None]] = {}
+    judged: dict[tuple[object, ...], Sequence[Layout | None] | str] = {}
+    for node in trace.graph.nodes:
+        about, source = facts(node), next(iter(node.all_input_nodes), None)
+        operands = [arg for arg in node.all_input_nodes if facts(arg).spec is not None]
+        layout = None
+        if node.target is operator.getitem and source in results and isinstance(node.args[1], int):
+            layout = results[source][node.args[1]]
+        elif node.op != "placeholder" and not padded.isdisjoint(node_symbols(node)):
+            given = tuple(proof.layouts.get(arg) for arg in operands)
+            picked = _picked_by(node, step_inputs) if tokens is not None else None
+            key = (about.probe or node, about.kind, given, picked is not None)
+            if key not in judged:
+                try:
+                    judged[key] = _judge(node, given, padded, tokens if picked is not None else None)
+                except _Unsafe as error:
+                    judged[key] = str(error)
+            verdict = judged[key]
+            if isinstance(verdict, str):
+                proof.unsafe[node] = verdict
+            elif about.kind is not Kind.DECLARED and _writes_input(node, step_inputs):
+                proof.unsafe[node] = WRITES_INPUT
+            elif about.spec is None:
+                results[node] = verdict
+            else:
+                layout = verdict[0]
+            if picked and given[0] is not None and any(rows and rows.symbol == tokens for rows in given[0]):
+                proof.row_indices.update(picked)
+        if about.spec is not None and (layout := layout or _default(about.spec.shape, padded)) is not None:
+            proof.layouts[node] = layout
+    return proof
+
+
+def _writes_input(node: fx.Node, step_inputs: Collection[fx.Node]) -> bool:
+    roots = (facts(target).root for target in facts(node).writes)
+    return any(root.op == "placeholder" and root not in step_inputs for root in roots)
+
+
+def _picked_by(node: fx.Node, step_inputs: Collection[fx.Node]) -> list[fx.Node] | None:
+    """For `table[index]`: the declared inputs to wrap, if the caller's own index picks the rows, and else None."""
+    probe = facts(node).probe
+    if probe is None or len(node.all_input_nodes) != 2:
+        return None
+    if not any(rules.rule_for(call.op, call.name) in rules.LOOKUPS for call in probe.calls):
+        return None
+    index, derived = node.all_input_nodes[1], False
+    while len(index.all_input_nodes) == 1 and (step := facts(index).probe) is not None:
+        derived |= any(not call.op.is_view and call.name != "aten::_to_copy" for call in step.calls)
+        index = index.all_input_nodes[0]
+    spec = facts(index).spec
+    if index not in step_inputs or spec is None or spec.dtype.is_floating_point:
+        return None
+    if any(isinstance(size, sympy.Add) for size in spec.shape):  # offsets, as in `hidden[offsets[1:] - 1]`
+        return []
+    return [index] if not derived and len(index.users) == 1 else None
+
+
+def _default(shape: Iterable[Size], padded: frozenset[sympy.Symbol]) -> Layout | None:
+    """For a tensor that is padded by copying, or whose rows are all equal: any way of reading an axis will do."""
+    layout: list[Rows | None] = []
+    for size in shape:
+        symbols = [symbol for symbol in symbols_in([size]) if symbol in padded]
+        if not symbols:
+            layout.append(None)
+        elif len(symbols) == 1 and size == symbols[0] + 1 and symbols[0].name == "num_reqs":
+            layout.append(Rows(symbols[0], extra=1))
+        elif len(symbols) == 1 and _count(size, symbols[0], padded) is not None:
+            layout.append(Rows(symbols[0]))
+        else:
+            return None
+    return tuple(layout)
+
+
+def _count(size: Size, divisor: Size, padded: frozenset[sympy.Symbol]) -> Size | None:
+    """`size / divisor`, if that is whole and does not change with padding."""
+    result = quotient(size, divisor)
+    return None if result is None or padded.intersection(symbols_in([result])) else result
+
+
+def _judge(
+    node: fx.Node, given: Sequence[Layout | None], padded: frozenset[sympy.Symbol], pickable: sympy.Symbol | None
+) -> Sequence[Layout | None]:
+    about = facts(node)
+    known = [layout for layout in given if layout is not None]
+    if len(known) < len(given):
+        raise _Unsafe(IRREGULAR)
+    if about.kind is Kind.DECLARED:
+        if about.info is None or not about.info.filler_safe:
+            raise _Unsafe(NOT_FILLER_SAFE)
+        return _declared_results(node, known, padded)
+    if about.kind is Kind.UNDECLARED:
+        raise _Unsafe(NOT_FILLER_SAFE)
+    if about.probe is None or about.probe.reads_host or len(given) < len(node.all_input_nodes):
+        raise _Unsafe(NO_RULE)
+    if not about.probe.calls and any(isinstance(leaf, Sym) for leaf in leaves(node)) and about.root is node:
+        raise _Unsafe(SIZE_AS_VALUE)
+    return judge_calls(about.probe, known, padded, pickable)
+
+
+def _declared_results(node: fx.Node, given: Sequence[Layout], padded: frozenset[sympy.Symbol]) -> list[Layout | None]:
+    """An axis of a declared op's result is read like the operand's axis of the same length."""
+    specs = [spec for arg in node.all_input_nodes if (spec := facts(arg).spec) is not None]
+    seen = {size: rows for spec, layout in zip(specs, given, strict=True) for size, rows in zip(spec.shape, layout, strict=True)}
+    seen |= {symbol: Rows(symbol) for symbol in padded}
+    items = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+    nodes = [node] if facts(node).spec else [items.get(i) for i in range(1 + max(map(int, items), default=-1))]  # type: ignore[arg-type]
+    results: list[Layout | None] = []
+    for spec in (item and facts(item).spec for item in nodes):
+        if spec and any(size not in seen and padded.intersection(symbols_in([size])) for size in spec.shape):
+            raise _Unsafe(IRREGULAR)
+        results.append(tuple(map(seen.get, spec.shape)) if spec else None)
+    return results
+
+
+def judge_calls(
+    probe: Probe, given: Sequence[Layout], padded: frozenset[sympy.Symbol], pickable: sympy.Symbol | None = None
+) -> list[Layout | None]:
+    layouts = dict(enumerate(given))
+    for call in probe.calls:
+        for value in rules.tensors(call):
+            layouts.setdefault(value.id, (None,) * len(value.shape))  # a constant
+        for output, layout in zip(call.outputs, _judge_call(call, layouts, padded, pickable), strict=True):
+            if layouts.setdefault(output.id, layout) != layout:
+                raise _Unsafe(MIXES)
+    return [result and layouts.get(result.id) for result in probe.results]
+
+
+def _judge_call(
+    call: Call, layouts: dict[int, Layout], padded: frozenset[sympy.Symbol], pickable: sympy.Symbol | None
+) -> list[Layout]:
+    operands = rules.tensors(call)
+    sized = {
+        name
+        for name, arg in call.args.items()
+        for item in (arg if isinstance(arg, list) else [arg])
+        if isinstance(item, Sym) and item.expr.free_symbols & padded
+    }
+    shapes = (size for value in (*operands, *call.outputs) for size in value.shape)
+    if not sized and padded.isdisjoint(symbols_in(shapes)):
+        return [(None,) * len(output.shape) for output in call.outputs]
+    if is_random(call.op, call.args):
+        raise _Unsafe(RANDOM)
+    if not sized <= rules.SIZE_ARGUMENTS or (sized and call.name == "aten::arange"):
+        raise _Unsafe(SIZE_AS_VALUE)
+    if not call.outputs and "assert" in call.name and "metadata" in call.name:
+        return []
+    if call.name in rules.RESHAPES:
+        return [_reshape(operands[0], layouts[operands[0].id], call.outputs[0], padded)]
+    if call.name in rules.CHUNKED:
+        return [_rechunk(operands[0], layouts[operands[0].id], call.outputs[0], padded)]
+    rule = rules.rule_for(call.op, call.name)
+    if rule is None or not call.outputs:
+        raise _Unsafe(NO_RULE)
+    if call.name == "aten::slice":
+        rows = layouts[operands[0].id][call.args["dim"]]
+        if rows is None and sized:
+            raise _Unsafe(SIZE_AS_VALUE)
+        if rows is not None and rows.extra and (call.args["start"] == 1 or call.args["end"] == -1):
+            if call.outputs[0].shape == (rows.symbol,):
+                return [(Rows(rows.symbol),)]
+    wiring = rule(call)
+    if rule in rules.LOOKUPS and pickable is not None:
+        table, dims = wiring[0]
+        if all(to is not None or rows in (None, Rows(pickable)) for to, rows in zip(dims, layouts[table.id], strict=True)):
+            picked = [to is None and size == pickable for to, size in zip(dims, table.shape, strict=True)]
+            layouts = layouts | {table.id: tuple(None if p else r for p, r in zip(picked, layouts[table.id], strict=True))}
+    repeats = rule is rules.factory or call.name == "aten::expand"
+    return [_follow(wiring, layouts, output, padded, repeats) for output in call.outputs]
+
+
+def _follow(
+    wiring: rules.Wiring, layouts: dict[int, Layout], output: Value, padded: frozenset[sympy.Symbol], repeats: bool
+) -> Layout:
+    result: list[Rows | None] = [None] * len(output.shape)
+    fallback = _default(output.shape, padded)
+    if fallback is None:
+        raise _Unsafe(MIXES if wiring else IRREGULAR)
+    for value, dims in wiring:
+        for rows, size, to in zip(layouts[value.id], value.shape, dims, strict=True):
+            if rows is None:
+                if to is not None and fallback[to] is not None and size != 1:
+                    raise _Unsafe(MIXES)
+            elif to is None or output.shape[to] != size or result[to] not in (None, rows):
+                raise _Unsafe(MIXES)
+            else:
+                result[to] = rows
+    if not repeats and any(wanted and not rows for wanted, rows in zip(fallback, result, strict=True)):
+        raise _Unsafe(MIXES)
+    return tuple(rows or wanted for rows, wanted in zip(result, fallback, strict=True))
+
+
+def _reshape(value: Value, layout: Layout, output: Value, padded: frozenset[sympy.Symbol]) -> Layout:
+    """A row keeps its distance from the next, counted in elements. Find the result's axis with that step."""
+    result: list[Rows | None] = [None] * len(output.shape)
+    # A view as another dtype, or of complex numbers as pairs, scales that distance.
+    before, after = value.dtype.itemsize, output.dtype.itemsize
+    for dim, rows in enumerate(layout):
+        if rows is None:
+            continue
+        step = rows.inner * product(value.shape[dim + 1 :]) * before
+        for to, size in enumerate(output.shape):
+            inner = _count(step, product(output.shape[to + 1 :]) * after, padded)
+            if inner and not result[to] and _count(size, (rows.symbol + rows.extra) * inner, padded) is not None:
+                result[to] = Rows(rows.symbol, inner, rows.extra)
+                break
+        else:
+            raise _Unsafe(MIXES)
+    wanted = _default(output.shape, padded)
+    if wanted is None or [rows is None for rows in wanted] != [rows is None for rows in result]:
+        raise _Unsafe(MIXES)
+    return tuple(result)
+
+
+def _rechunk(value: Value, layout: Layout, output: Value, padded: frozenset[sympy.Symbol]) -> Layout:
+    rows = layout[0]
+    if rows is not None and _count(output.shape[0], rows.symbol * rows.inner, padded) is None:
+        raise _Unsafe(MIXES)
+    return layout

@@ -1,0 +1,123 @@
+"""Speed rewrites. Each gives the same values, up to rounding."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from cgbackend.kernels.checks import CUDA_DTYPES, CUDA_MAX_HEAD_SIZE
+from cgbackend.kernels.decode import decode_attention, mask_extent
+from cgbackend.passes.build import insert
+from cgbackend.passes.shapes import Spec, product, quotient, substitute
+from cgbackend.passes.trace import Kind, Trace, facts
+
+_SDPA_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+
+FEW_ROWS = {("cpu", torch.bfloat16): 4, ("cpu", torch.float16): 4, ("cpu", torch.float32): 1}
+"""Up to this many rows, a multiply and a sum that Inductor fuses beat the library's matrix product."""
+
+
+def rewrite_attention(trace: Trace) -> None:
+    order = {node: position for position, node in enumerate(trace.graph.nodes)}
+    last_write = {facts(target).root: order[node] for node in trace.nodes for target in facts(node).writes}
+    extents: dict[fx.Node, fx.Node] = {}
+    for node in list(trace.nodes):
+        if node.target is not F.scaled_dot_product_attention or facts(node).kind is not Kind.ATTENTION:
+            continue
+        args: dict[str, Any] = dict(zip(_SDPA_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
+        if not all(len(_spec(args[name]).shape) == 4 for name in _SDPA_PARAMETERS[:3]):
+            continue
+        folded = [_unrepeated(args[name], order, last_write) for name in ("key", "value")]
+        if folded[0] and folded[1] and _spec(folded[0]).shape[1] == _spec(folded[1]).shape[1]:
+            grouped = args | {"key": folded[0], "value": folded[1], "enable_gqa": True}
+            # On CUDA, only the kernels without a mask take grouped heads; with one, SDPA would go unfused.
+            if trace.device.type == "cpu" or _is_masked_decode(node, grouped):
+                args = grouped
+                node.args, node.kwargs = tuple(args[name] for name in _SDPA_PARAMETERS[:3]), _options(args)
+        mask = args.get("attn_mask")
+        if _is_masked_decode(node, args) and facts(args["attn_mask"]).root not in last_write:
+            assert isinstance(mask, fx.Node)
+            _use_decode_kernel(trace, node, args, extents, mask)
+    trace.remove_dead_nodes()
+
+
+def _options(args: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in args.items() if name not in _SDPA_PARAMETERS[:3]}
+
+
+def _spec(node: fx.Node) -> Spec:
+    spec = facts(node).spec
+    return spec or Spec((), (), torch.bool, torch.device("meta"))
+
+
+def _unrepeated(node: fx.Node, order: Mapping[fx.Node, int], last_write: Mapping[fx.Node, int]) -> fx.Node | None:
+    """x, if `node` is x [B, Hkv, S, D] with each head repeated in place and neither has changed since."""
+    chain, names = [node], []
+    while len(chain) < 4 and len(chain[-1].all_input_nodes) == 1 and (probe := facts(chain[-1]).probe) is not None:
+        names.append(probe.names - {"aten::slice", "aten::alias"})
+        chain.append(chain[-1].all_input_nodes[0])
+    reshapes = {"aten::clone", "aten::view", "aten::_unsafe_view"}
+    if len(chain) < 4 or not names[0] <= reshapes or names[1:] != [{"aten::expand"}, {"aten::unsqueeze"}]:
+        return None
+    out, expanded, lifted, source = (_spec(item).shape for item in chain)
+    if len(source) != 4 or len(expanded) != 5:
+        return None
+    batch, heads, keys, width = source
+    repeats = expanded[2]
+    if (lifted, expanded, out) != (
+        (batch, heads, 1, keys, width),
+        (batch, heads, repeats, keys, width),
+        (batch, heads * repeats, keys, width),
+    ):
+        return None
+    changed = any(last_write.get(facts(item).root, -1) > order[node] for item in (node, chain[3]))
+    return None if changed else chain[3]
+
+
+def _is_masked_decode(node: fx.Node, args: dict[str, Any]) -> bool:
+    """One query token and a bool mask over keys that the graph writes in place: a static cache."""
+    mask = args.get("attn_mask")
+    if not isinstance(mask, fx.Node) or args.get("dropout_p") or args.get("is_causal") or _autocasts(node):
+        return False
+    q, k, v, m = (_spec(args[name]) for name in _SDPA_PARAMETERS[:4])
+    if m.dtype != torch.bool or len(m.shape) != 4 or q.shape[2] != 1 or not isinstance(args.get("scale"), float | None):
+        return False
+    fits = q.dtype in CUDA_DTYPES and all(isinstance(s.shape[3], int) and s.shape[3] <= CUDA_MAX_HEAD_SIZE for s in (q, v))
+    return (
+        fits
+        and facts(args["key"]).root.op == "placeholder"
+        and k.shape[:3] == v.shape[:3]
+        and k.shape[0] == q.shape[0]
+        and 0 not in (*q.shape, *k.shape, *v.shape)
+        and quotient(q.shape[1], k.shape[1]) is not None
+        and m.shape[3] == k.shape[2]
+    )
+
+
+def _autocasts(node: fx.Node) -> bool:
+    return bool(facts(node).scope) or torch.is_autocast_enabled(_spec(node).device.type)
+
+
+def _use_decode_kernel(
+    trace: Trace, node: fx.Node, args: dict[str, Any], extents: dict[fx.Node, fx.Node], mask: fx.Node
+) -> None:
+    spec = _spec(node)
+    if mask not in extents:
+        extents[mask] = insert(trace, node, mask_extent, (mask,), Spec((1,), (1,), torch.int32, spec.device))
+    # The node keeps its spec, so its result is copied if later views need other strides than the kernel's.
+    node.target, node.kwargs = decode_attention, {}
+    node.args = (args["query"], args["key"], args["value"], mask, extents[mask], args.get("scale"))
+
+
+def has_few_rows(x: Spec, weight: Spec, sizes: Mapping[sympy.Symbol, int]) -> bool:
+    rows = substitute(product(x.shape[:-1]), sizes)
+    return len(weight.shape) == 2 and weight.strides[1] == 1 and 0 < rows <= FEW_ROWS.get((x.device.type, x.dtype), 0)
+
+
+def linear_as_sum(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Accumulates in float32, as the matrix product does."""
+    total = (input.unsqueeze(-2).float() * weight.float()).sum(-1)
+    return (total if bias is None else total + bias).to(input.dtype)
