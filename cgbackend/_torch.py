@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -236,6 +237,11 @@ def sympy_expr(value: Any) -> sympy.Basic:
     return value.node.expr
 
 
+def hint(value: Any) -> Any:
+    """A symbolic number's value in the traced call. Asking adds no guard."""
+    return value.node.hint
+
+
 def fake_mode_of(gm: fx.GraphModule) -> FakeTensorMode | None:
     leaves = (leaf for node in gm.graph.nodes for leaf in tree_leaves(example(node)))
     return next((leaf.fake_mode for leaf in leaves if is_fake(leaf)), None)
@@ -327,7 +333,8 @@ def register_backend(backend: Callable[..., Any]) -> None:
     """For a checkout that is not installed, and so has no entry point."""
     from torch._dynamo.backends import registry
 
-    if "cgbackend" not in registry._COMPILER_FNS:
+    installed = importlib.metadata.entry_points(group="torch_dynamo_backends", name="cgbackend")
+    if not installed and "cgbackend" not in registry._COMPILER_FNS:
         registry.register_backend(backend, name="cgbackend")
 
 
@@ -370,7 +377,7 @@ def inductor_cache_folder() -> str:
 
 
 def compile_piece(
-    module: fx.GraphModule, hints: Sequence[int], make_inputs: Callable[..., list[Any]], use_cache: bool = True
+    module: fx.GraphModule, hints: Sequence[int], make_inputs: Callable[..., list[Any]]
 ) -> tuple[Callable[..., Any], Callable[..., bool]]:
     """Compile with one fresh symbol for each hint. `make_inputs(*symbols)` gives the module's example inputs.
 
@@ -387,7 +394,6 @@ def compile_piece(
         source = LocalSource(f"t{index}")
         symbol = env.create_symbol(hint, source, DimDynamic.DYNAMIC)
         symbols.append(env.create_symintnode(symbol, hint=hint, source=source))
-    patches = _PATCHES if use_cache else _PATCHES | {"force_disable_caches": True}
     with outside_modes(), inference_mode(False), torch.no_grad():
         with mode:
             inputs = make_inputs(*symbols)
@@ -397,7 +403,7 @@ def compile_piece(
             if node.op == "call_method":
                 node.args[0].meta.setdefault("example_value", inputs[-1] if inputs else None)
         with torch._guards.tracing(torch._guards.TracingContext(mode)):
-            compiled: Any = compile_fx(module, inputs, config_patches=patches)
+            compiled: Any = compile_fx(module, inputs, config_patches=_PATCHES)
     guards = (env.produce_guards_expression(symbols) or "True").replace("L['", "").replace("']", "")
     names = ", ".join(f"t{index}" for index in range(len(symbols)))
     return compiled, eval(f"lambda {names}: {guards}", dict(SYMPY_INTERP))
@@ -443,3 +449,9 @@ def _redirected(wrapper: Any, allocate: Callable[..., Tensor], launch: Callable[
             new[name] = types.FunctionType(value.__code__, new)
     copy = types.FunctionType(function.__code__, new)
     return copy if function is wrapper else types.MethodType(copy, wrapper.__self__)
+
+
+def global_state() -> tuple[Any, ...]:
+    """The settings that shape compiled code, other than autocast."""
+    matmul = torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    return torch.get_default_dtype(), torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), *matmul

@@ -1,4 +1,4 @@
-"""What is known about ops from outside ATen: our own kernels, and those that users declare."""
+"""What is known about ops: torch's, our own kernels, and those that users declare."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,22 @@ from cgbackend.modes import AttentionSupport
 NATIVE_NAMESPACES = frozenset({"aten", "prim", "prims", "inductor", "mkldnn", "mkl", "onednn"})
 """Their ops hide no state."""
 COLLECTIVE_NAMESPACES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd"})
+_HOST_READS = {"aten::_local_scalar_dense", "aten::equal", "aten::allclose", "aten::is_nonzero"}
+_INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
+
+
+def is_random(op: _torch.OpOverload, named: dict[str, Any]) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p") != 0
+
+
+def reads_host(op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """The op needs a tensor's values on the host, to return them or to size its result."""
+    name = _torch.op_name(op)
+    if name in _INDEXING:
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    if name == "aten::repeat_interleave":
+        return op.__name__.endswith(".Tensor") and kwargs.get("output_size") is None
+    return name in _HOST_READS or (torch.Tag.dynamic_output_shape in op.tags and not _torch.is_composite(op))
 
 
 @dataclass(frozen=True)
@@ -85,3 +101,9 @@ def call_split_op(key: str, /, *args: Any, **kwargs: Any) -> Any:
     if _torch.being_traced_for_another_backend():
         raise RuntimeError(f'{op.name} is declared with split_op, so it can be compiled only by backend="cgbackend"')
     return op.like(*args, **kwargs)
+
+
+def check_ops_exist(names: Sequence[str]) -> None:
+    for name in names:
+        if not _torch.op_overloads(name):
+            raise ValueError(f"splitting_ops names {name}, but torch.ops has no such op; import what defines it first")

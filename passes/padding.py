@@ -8,9 +8,10 @@ import sympy
 from torch import fx
 
 from cgbackend.passes import padding_rules as rules
-from cgbackend.passes.probe import Call, Probe, Value, is_random
+from cgbackend.passes.probe import Call, Probe, Value
 from cgbackend.passes.shapes import Size, Sym, product, quotient, symbols_in
 from cgbackend.passes.trace import Kind, Trace, facts, leaves, node_symbols
+from cgbackend.registry import is_random
 
 MIXES = "it mixes rows along a token axis"
 SIZE_AS_VALUE = "it uses the token count as a value"

@@ -13,14 +13,13 @@ from torch import Tensor
 
 from cgbackend import _torch
 from cgbackend.passes.shapes import Size, Sym
+from cgbackend.registry import is_random, reads_host
 
 SDPA = "aten::scaled_dot_product_attention"
 _KEPT_WHOLE = {SDPA, "aten::linear", "aten::matmul", "aten::rms_norm"}
 _ALLOCATIONS = {"aten::empty", "aten::empty_like", "aten::new_empty", "aten::empty_strided", "aten::_unsafe_view"}
 _ABSOLUTE = {"aten::as_strided", "aten::as_strided_scatter", "aten::as_strided_copy", "aten::sym_storage_offset"}
 _QUERIES = {"prim", "profiler"}
-_HOST_READS = {"aten::_local_scalar_dense", "aten::equal", "aten::allclose", "aten::is_nonzero"}
-_INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
 
 
 class Unsupported(Exception):
@@ -79,20 +78,6 @@ class Probe:
     @functools.cached_property
     def has_effect(self) -> bool:
         return self.random or any(not call.outputs for call in self.calls)  # such as an assertion
-
-
-def is_random(op: _torch.OpOverload, named: dict[str, Any]) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p") != 0
-
-
-def reads_host(op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """The op needs a tensor's values on the host, to return them or to size its result."""
-    name = _torch.op_name(op)
-    if name in _INDEXING:
-        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
-    if name == "aten::repeat_interleave":
-        return op.__name__.endswith(".Tensor") and kwargs.get("output_size") is None
-    return name in _HOST_READS or (torch.Tag.dynamic_output_shape in op.tags and not _torch.is_composite(op))
 
 
 def probe(run: Callable[[], Any], tensors: Sequence[Tensor], size: Callable[[Any], Size], fake_mode: Any) -> Probe:

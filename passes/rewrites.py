@@ -20,7 +20,8 @@ FEW_ROWS = {("cpu", torch.bfloat16): 4, ("cpu", torch.float16): 4, ("cpu", torch
 """Up to this many rows, a multiply and a sum that Inductor fuses beat the library's matrix product."""
 
 
-def rewrite_attention(trace: Trace) -> None:
+def rewrite_attention(trace: Trace, decode: bool) -> None:
+    """Fold repeated keys into grouped-query attention. With `decode`, also skip the unused part of a static cache."""
     order = {node: position for position, node in enumerate(trace.graph.nodes)}
     last_write = {facts(target).root: order[node] for node in trace.nodes for target in facts(node).writes}
     extents: dict[fx.Node, fx.Node] = {}
@@ -34,11 +35,11 @@ def rewrite_attention(trace: Trace) -> None:
         if folded[0] and folded[1] and _spec(folded[0]).shape[1] == _spec(folded[1]).shape[1]:
             grouped = args | {"key": folded[0], "value": folded[1], "enable_gqa": True}
             # On CUDA, only the kernels without a mask take grouped heads; with one, SDPA would go unfused.
-            if trace.device.type == "cpu" or _is_masked_decode(node, grouped):
+            if trace.device.type == "cpu" or (decode and _is_masked_decode(node, grouped)):
                 args = grouped
                 node.args, node.kwargs = tuple(args[name] for name in _SDPA_PARAMETERS[:3]), _options(args)
         mask = args.get("attn_mask")
-        if _is_masked_decode(node, args) and facts(args["attn_mask"]).root not in last_write:
+        if decode and _is_masked_decode(node, args) and facts(args["attn_mask"]).root not in last_write:
             assert isinstance(mask, fx.Node)
             _use_decode_kernel(trace, node, args, extents, mask)
     trace.remove_dead_nodes()

@@ -44,7 +44,12 @@ class Spec:
         step: Size = 1
         for d in sorted(stored, key=lambda d: (substitute(self.strides[d], hints), -d)):
             strides[d], step = step, step * self.shape[d]
-        for d in reversed(range(len(strides))):  # as in a contiguous tensor
+        return Spec(self.shape, tuple(strides), self.dtype, self.device).normal()
+
+    def normal(self) -> "Spec":
+        """The stride of an axis of length 1 means nothing. Give it the one it has in a contiguous tensor."""
+        strides = list(self.strides)
+        for d in reversed(range(len(strides))):
             if self.shape[d] == 1:
                 strides[d] = (strides[d + 1] * self.shape[d + 1] or 1) if d + 1 < len(strides) else 1
         return Spec(self.shape, tuple(strides), self.dtype, self.device)

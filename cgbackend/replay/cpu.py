@@ -34,7 +34,7 @@ class CPUEngine(Engine):
             result = fn(*inputs)
         recorder.collect()
         replay = functools.partial(_replay, tuple(recorder.launches), self.arena)
-        return Captured(replay, inputs, result, list(recorder.foreign.values()))
+        return Captured(replay, inputs, result, dict(recorder.hidden))
 
     def pool_bytes(self) -> int:
         return self.arena.nbytes
@@ -78,6 +78,11 @@ class _Recorder(Guard):
         self.spoil(data_ptr(tensor), tensor.untyped_storage().nbytes())
         return tensor
 
+    def allocate_all(self, predicted: Any) -> Any:
+        if isinstance(predicted, list):
+            return [self.allocate_all(item) for item in predicted]
+        return self.allocate(*predicted) if isinstance(predicted, Buffer) else predicted
+
     def held(self, value: Any) -> Any:
         """`value` with each tensor replaced by its address."""
         if isinstance(value, Tensor):
@@ -104,11 +109,12 @@ class _Recorder(Guard):
         info = registry.OPS.get(name)
         function = info.plain if info and info.plain else _torch.fastest_call(op)
         shapes = _predict(op, args, kwargs)
-        results = list(shapes) if isinstance(shapes, tuple) else [shapes]
+        several = isinstance(shapes, tuple) and not isinstance(shapes, Buffer)
+        results = list(shapes) if several else [shapes]
         fresh = []
         for index, written in enumerate(_torch.returned_args(op)):
             if written is None:
-                results[index] = _torch.tree_map_only(Buffer, lambda buffer: self.allocate(*buffer), results[index], _is_buffer)
+                results[index] = self.allocate_all(results[index])
                 fresh.append(index)
             else:
                 predicted, results[index] = results[index], _torch.named_args(op, args, kwargs)[written]
@@ -124,7 +130,7 @@ class _Recorder(Guard):
         else:
             collective = op.namespace in registry.COLLECTIVE_NAMESPACES
             self.record(_store, function, collective, outputs if len(outputs) > 1 else outputs[0], *args, **kwargs)
-        return tuple(results) if isinstance(shapes, tuple) else results[0]
+        return tuple(results) if several else results[0]
 
     def collective(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Each collective is waited for in its own launch. Returns None for those that make a new tensor."""
@@ -137,10 +143,6 @@ class _Recorder(Guard):
         self.record(_send, op, *args, **kwargs)
         count = len(_torch.returned_args(op))
         return (*args[: count - 1], _torch.finished_work()) if count > 1 else _torch.finished_work()
-
-
-def _is_buffer(value: Any) -> bool:
-    return isinstance(value, Buffer)
 
 
 def _store(function: Callable[..., Any], wait: bool, outputs: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -35,9 +35,7 @@ class CUDAEngine(Engine):
                 guard.own.update(tensor.untyped_storage() for tensor in inputs)
                 with guard.watching():
                     result = fn(*inputs)
-        # Compiled code allocates outside the dispatcher, so the guard cannot tell its tensors from the caller's.
-        seen = list(guard.foreign.values())
-        return Captured(graph.replay, inputs, result, [(tensor, written) for tensor, written in seen])
+        return Captured(graph.replay, inputs, result, dict(guard.hidden))
 
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:

@@ -35,8 +35,8 @@ class Captured:
     buffers: list[Tensor]
     """To be filled before each replay."""
     result: Any
-    foreign: list[tuple[Tensor, bool]]
-    """The tensors from outside the pool that the capture saw in use, each with whether it was written."""
+    hidden: dict[torch.UntypedStorage, bool]
+    """What `tracked` calls used besides their arguments, each with whether they may have written it."""
 
 
 class Engine(abc.ABC):

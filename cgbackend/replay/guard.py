@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from cgbackend import _torch, registry
-from cgbackend.passes.probe import reads_host
 from cgbackend.replay.engine import CaptureError
 
 _THREAD = threading.local()
@@ -26,14 +25,15 @@ class Guard(_torch.OpMode):
         super().__init__()
         self.device, self.collectives = device, collectives
         self.own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self.foreign: dict[int, tuple[Tensor, bool]] = {}
+        self.hidden: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = weakref.WeakKeyDictionary()
+        self.tracking = False
 
     def launch(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
 
     def on_address(self, tensor: Tensor) -> None:
         """Something outside the dispatcher, such as a Triton launcher, takes the tensor's address."""
-        self.note([tensor], written=())
+        self.note([tensor], written=[tensor])
 
     def on_op(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, namespace = _torch.op_name(op), op.namespace
@@ -49,7 +49,7 @@ class Guard(_torch.OpMode):
         if not (ours or collective or namespace in registry.NATIVE_NAMESPACES) and _torch.has_python_kernel(op, self.device):
             with self:
                 return _torch.run_kernel(op, self.device, args, kwargs)
-        if reads_host(op, args, kwargs):
+        if registry.reads_host(op, args, kwargs):
             raise CaptureError(f"{name} reads a tensor's value on the host")
         inputs = tensors_in((args, kwargs))
         if name == "aten::lift_fresh" and self.device.type == "cuda" and inputs[0].is_cuda:
@@ -66,11 +66,10 @@ class Guard(_torch.OpMode):
         return result
 
     def note(self, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
-        for tensor in tensors:
+        for tensor in tensors if self.tracking else ():
             storage = tensor.untyped_storage()
             if storage not in self.own and storage.nbytes():
-                first, was_written = self.foreign.get(id(storage), (tensor, False))
-                self.foreign[id(storage)] = first, was_written or any(tensor is other for other in written)
+                self.hidden[storage] = self.hidden.get(storage) or any(tensor is other for other in written)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -85,6 +84,19 @@ class Guard(_torch.OpMode):
             _THREAD.guard = None
             torch.set_autocast_cache_enabled(cached)
             _unpatch()
+
+
+def tracked(fn: Callable[..., Any], /, *args: Any) -> Any:
+    """Call `fn`. During a capture, note the tensors that it uses and was not given."""
+    guard = getattr(_THREAD, "guard", None)
+    if guard is None or guard.tracking:
+        return fn(*args)
+    guard.own.update(tensor.untyped_storage() for tensor in tensors_in(args))
+    guard.tracking = True
+    try:
+        return fn(*args)
+    finally:
+        guard.tracking = False
 
 
 def capturing() -> bool:

@@ -1,0 +1,114 @@
+"""Compile each distinct piece once, and again only where a size falls outside what the compiler assumed."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from cgbackend import _torch
+from cgbackend.config import Config
+from cgbackend.passes.pieces import Piece
+from cgbackend.passes.shapes import evaluator
+from cgbackend.runtime import counters, reasons
+
+TUNING_SIZE = 128
+"""The size at which a piece is compiled fixes its tuning, threads included. A token axis is compiled at this or more."""
+_MAX_REMEMBERED = 2048
+
+Function = Callable[..., Sequence[Any]]
+
+
+class Code:
+    """A piece's code. `at(sizes)` takes the piece's tensors."""
+
+    def __init__(self, piece: Piece, compiler: str | None, rewrites: bool, free: frozenset[int]) -> None:
+        self.piece, self.compiler, self.rewrites, self.free = piece, compiler, rewrites, free
+        self.variants: dict[Any, list[tuple[Function, Callable[..., bool]]]] = {}
+        self.remembered: dict[tuple[int, ...], Function] = {}
+        self.eager: Function | None = None
+
+    def at(self, sizes: tuple[int, ...]) -> Function:
+        function = self.remembered.get(sizes)
+        if function is None:
+            function = self._inductor(sizes) if self.compiler == "inductor" else self._eager(sizes)
+            if len(self.remembered) >= _MAX_REMEMBERED:
+                self.remembered.clear()
+            self.remembered[sizes] = function
+        return function
+
+    def forget(self) -> None:
+        self.variants, self.remembered, self.eager = {}, {}, None
+
+    def _eager(self, sizes: tuple[int, ...]) -> Function:
+        if self.eager is None:
+            self.eager = self.piece.module().forward
+            counters.COUNTERS.compiles += self.compiler == "eager"
+        return functools.partial(self.eager, *sizes) if sizes else self.eager
+
+    def _inductor(self, sizes: tuple[int, ...]) -> Function:
+        piece = self.piece
+        as_sums = piece.few_row_linears(sizes) if self.rewrites else frozenset()
+        # The compiler takes a symbol to be at least 2.
+        fixed = {symbol: size for symbol, size in zip(piece.symbols, sizes, strict=True) if size < 2}
+        values = [size for size in sizes if size >= 2]
+        with _torch.compile_lock():
+            variants = self.variants.setdefault((tuple(fixed.items()), as_sums), [])
+            if not variants and not as_sums and self.free:
+                tuned = [max(size, TUNING_SIZE) if i in self.free else size for i, size in enumerate(sizes) if size >= 2]
+                variants.append(self._compile(fixed, as_sums, tuned))
+            function = next((function for function, holds in variants if holds(*values)), None)
+            if function is None:
+                variants.append(self._compile(fixed, as_sums, values))
+                function = variants[-1][0]
+        return functools.partial(function, *values) if values else function
+
+    def _compile(self, fixed: dict[Any, int], as_sums: frozenset[int], hints: list[int]) -> tuple[Function, Any]:
+        piece = self.piece
+        specs = [spec.replace(fixed) for spec in piece.inputs if spec is not None]
+        free = [symbol for symbol in piece.symbols if symbol not in fixed]
+        layouts = evaluator(free, tuple((spec.shape, spec.strides) for spec in specs), symbolic=True)
+
+        def make_inputs(*symbols: Any) -> list[Any]:
+            pairs = zip(specs, layouts(*symbols), strict=True)
+            return [*symbols, *(torch.empty_strided(*layout, dtype=s.dtype, device=s.device) for s, layout in pairs)]
+
+        counters.log.info("compiling a piece of %d nodes", len(piece.steps))
+        try:
+            compiled = _torch.compile_piece(piece.module(fixed, as_sums), hints, make_inputs)
+        except Exception as error:
+            require_cpp_compiler(error)
+            folder = _torch.inductor_cache_folder()
+            counters.log.warning("%s (Inductor's cache is in %s)", reasons.COMPILE_FAILED, folder, exc_info=True)
+            counters.note(reasons.COMPILE_FAILED, f"{type(error).__name__}: {error}".splitlines()[0])
+            counters.count_reason(reasons.COMPILE_FAILED)
+            return piece.module(fixed).forward, lambda *values: True
+        counters.COUNTERS.compiles += 1
+        return compiled
+
+
+def require_cpp_compiler(error: Exception) -> None:
+    if not _torch.has_cpp_compiler():
+        raise RuntimeError(
+            "Inductor found no working C++ compiler. Install one (such as g++) or name it in CXX, or capture without "
+            'generating code: compiler="eager", as in options={"compiler": "eager"}'
+        ) from error
+
+
+_CODE: "weakref.WeakValueDictionary[Any, Code]" = weakref.WeakValueDictionary()
+
+
+def code_for(piece: Piece, config: Config, compiled: bool, free: frozenset[int] = frozenset()) -> Code:
+    """`free` has the positions of the symbols that may take any value. Equal pieces share code, across graphs too."""
+    ambient = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
+    compiler, rewrites = config.compiler if compiled else None, config.rewrites and not any(ambient)
+    key = (piece, compiler, rewrites, *ambient, *_torch.global_state())
+    with _torch.compile_lock():
+        return _CODE.get(key) or _CODE.setdefault(key, Code(piece, compiler, rewrites, free))
+
+
+def forget_code() -> None:
+    with _torch.compile_lock():
+        for code in list(_CODE.values()):
+            code.forget()

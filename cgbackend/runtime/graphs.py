@@ -1,0 +1,124 @@
+"""Capture a Program as PIECEWISE graphs or as one FULL graph, and replay it."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from cgbackend import _torch
+from cgbackend.passes.trace import facts
+from cgbackend.replay import Buffer, Engine
+from cgbackend.replay.engine import alias
+from cgbackend.runtime import rows, verify
+from cgbackend.runtime.hidden import Watch
+from cgbackend.runtime.program import PieceGraph, Program, Sizes, Step
+
+Trim = Callable[[fx.Node, Tensor], Tensor]
+"""Gives the real rows of a node's value, where the caller has padded the inputs."""
+
+
+class Piecewise:
+    def __init__(self, engine: Engine, program: Program, args: Sequence[Any], padded: Sizes) -> None:
+        self.program, self.padded, self.count = program, padded, program.num_graphs
+        self.graphs: list[PieceGraph | None] = []
+        # A value owns its block of the pool until its last use is captured. From then on its address is enough.
+        values = [*args, *program.blank]
+        for step in program.steps:
+            self.graphs.append(self._capture(engine, step, values) if step.captured else None)
+            for slot in step.frees:
+                values[slot] = None
+
+    def _capture(self, engine: Engine, step: Step, values: list[Any]) -> PieceGraph:
+        function = step.code.at(step.sizes(self.padded))
+
+        def piece(*buffers: Tensor) -> Sequence[Tensor]:
+            for slot, buffer in zip(step.staged, buffers, strict=True):
+                values[slot.index] = buffer
+            return step.call_piece(function, self.padded, step.inputs(values))
+
+        captured = engine.capture(piece, [self.program.buffer(slot, self.padded) for slot in step.staged])
+        for slot, value in zip(step.outputs, captured.result, strict=True):
+            values[slot] = value
+        return PieceGraph(captured.replay, list(map(alias, captured.buffers)), list(map(alias, captured.result)))
+
+    def is_stale(self) -> bool:
+        return False
+
+    def replay(self, args: Sequence[Any], sizes: Sizes, copy: bool) -> list[Any]:
+        values = self.program.run(args, sizes, self.padded, self.graphs)
+        if copy:
+            self.program.own_outputs(values, sizes)
+        return self.program.results(values, sizes)
+
+    def verified(self, args: Sequence[Any], sizes: Sizes, copy: bool, trim: Trim) -> list[Any]:
+        values = verify.piecewise(self.program, args, sizes, self.padded, self.graphs, trim)
+        self.program.own_outputs(values, sizes)
+        return self.program.results(values, sizes)
+
+
+class Full:
+    count = 1
+
+    def __init__(
+        self,
+        engine: Engine,
+        program: Program,
+        args: Sequence[Any],
+        sizes: Sizes,
+        copied: Sequence[int],
+        written: Sequence[int],
+        collectives: bool,
+        known: Collection[torch.UntypedStorage],
+        keep_steps: bool,
+    ) -> None:
+        """`known` has storages that split ops may use without taking them as arguments."""
+        self.program, self.copied, self.written = program, copied, written
+        program.functions(sizes, sizes)
+        steps: list[list[Any]] = []
+
+        def observe(step: Step, outputs: Sequence[Any]) -> None:
+            steps.append(verify.snapshot(outputs))
+
+        def whole(*buffers: Tensor) -> list[Any]:
+            inputs = list(args)
+            for index, buffer in zip(copied, buffers, strict=True):
+                inputs[index] = buffer
+            return program.run(inputs, sizes, observe=observe if keep_steps else None)
+
+        buffers = [Buffer(args[index].shape, args[index].stride(), args[index].dtype) for index in copied]
+        captured = engine.capture(whole, buffers, collectives)
+        self.watch = Watch(program.trace, {s: written for s, written in captured.hidden.items() if s not in known})
+        self.graph, self.buffers = captured.replay, list(map(alias, captured.buffers))
+        self.steps = _torch.tree_map_only(Tensor, alias, steps)
+        self.expanded = any(0 in buffer.stride() for buffer in self.buffers)
+        self.values: list[tuple[int, Any, Sizes | None]] = []
+        for node in dict.fromkeys(program.trace.output_nodes()):
+            slot, spec = program.slots[node], facts(node).spec
+            if node.op != "placeholder":
+                dense = spec and (spec if slot in program.view_bases else spec.dense(program.trace.hints))
+                value = captured.result[slot]
+                self.values.append((slot, alias(value) if dense else value, dense and program.evaluator(dense.strides)(*sizes)))
+
+    def is_stale(self) -> bool:
+        return self.watch.changed()
+
+    def replay(self, args: Sequence[Any], sizes: Sizes, copy: bool) -> list[Any]:
+        if self.expanded:
+            for buffer, index in zip(self.buffers, self.copied, strict=True):
+                rows.copy_into(buffer, args[index])
+        elif self.buffers:
+            _torch.copy_all(self.buffers, [args[index] for index in self.copied])
+        self.graph()
+        if self.written:
+            _torch.bump_versions([args[index] for index in self.written])
+        values = [*args, *self.program.blank]
+        for slot, value, strides in self.values:
+            values[slot] = rows.copy_as(value, strides) if copy and strides is not None else value
+        return self.program.results(values, sizes)
+
+    def verified(self, args: Sequence[Any], sizes: Sizes, copy: bool, trim: Trim) -> list[Any]:
+        state = [args[index] for index in self.written] + self.watch.written()
+        replay = functools.partial(self.replay, args, sizes, copy)
+        return verify.full(self.program, args, sizes, state, replay, self.steps, trim)

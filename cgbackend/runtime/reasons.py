@@ -1,0 +1,59 @@
+"""Why a step did not get the replay that it might have had, and what to do about it."""
+
+from cgbackend.dispatch import rules
+from cgbackend.passes.lower import GRADIENTS
+from cgbackend.passes.trace import Kind
+
+WARM_UP = "warm-up"
+GROWING = "the context's shape changes from step to step"
+NOTHING = "no part of the graph can be captured"
+NESTED = "called inside another capture or step"
+CAPTURE_FAILED = "the capture failed"
+OUT_OF_MEMORY = "out of memory during capture"
+COMPILE_FAILED = "a piece failed to compile and runs eagerly"
+GIVEN_UP = "graphs keep being dropped before they are replayed"
+TOO_MANY_GRAPHS = "the step needs more graphs than max_graphs"
+HIDDEN = "a split op uses a tensor that cannot be watched"
+EXACT_SIZES = "the model is not safe to pad, so it runs at exact sizes"
+SIZE_BRANCH = "the model branches on a size that padding would change"
+NOT_AGREED = "graphs with collectives need a plan that the ranks agreed on"
+PYTHON_INPUT = "an input is a Python object"
+BLOCKERS = {kind: f"FULL is ruled out by {text}" for kind, text in {
+    Kind.UNDECLARED: "an undeclared op",
+    Kind.COLLECTIVE: "a collective",
+    Kind.HOST_READ: "a read of a tensor's value on the host",
+    Kind.OTHER_DEVICE: "work on another device",
+}.items()}  # fmt: skip
+
+FIXES = {
+    WARM_UP: "None needed: each graph's first call runs uncaptured. Runner.capture() does this ahead of time.",
+    GROWING: "Use a cache of fixed size that is written in place, such as transformers' static cache.",
+    NOTHING: "See the cuts of this graph.",
+    NESTED: "None needed: the outer capture or step takes in this work.",
+    CAPTURE_FAILED: "Remove the cause, or declare the op that has it with support NEVER.",
+    OUT_OF_MEMORY: "Lower max_cudagraph_capture_size, or leave more memory free.",
+    COMPILE_FAILED: "See the warning that was logged. If it names the cache folder, empty it or make it writable.",
+    GIVEN_UP: "Keep caches and weights alive between calls, or raise max_graphs.",
+    TOO_MANY_GRAPHS: "Raise max_graphs.",
+    HIDDEN: "Pass the tensor to the op as an argument, or declare it in the Runner's inputs.",
+    EXACT_SIZES: "Move the node into an op declared with split_op(filler_safe=True), or out of the model.",
+    SIZE_BRANCH: "Make the size at which the model branches a capture size.",
+    NOT_AGREED: "Give the Runner group=, or pass it Plans from agree().",
+    PYTHON_INPUT: "Pass tensors and ints only.",
+    GRADIENTS: "Call the model under torch.no_grad() or torch.inference_mode().",
+    BLOCKERS[Kind.UNDECLARED]: "If the op keeps no state on the host, name it in splitting_ops or use split_op.",
+    BLOCKERS[Kind.COLLECTIVE]: "Use a Runner with capture_collectives=True.",
+    BLOCKERS[Kind.HOST_READ]: "Keep the value on the device, and pass a changing float as a tensor.",
+    BLOCKERS[Kind.OTHER_DEVICE]: "Move the tensor to the model's device.",
+    rules.OVERSIZE: "Raise max_cudagraph_capture_size, or prefill in chunks.",
+    rules.LONG_QUERY: "Raise num_speculative_tokens.",
+    rules.MULTIMODAL: "Stage the embeddings and their mask as declared inputs.",
+    rules.SINGLE_TOKEN_ONLY: "Use attention with support UNIFORM_BATCH or ALWAYS.",
+    rules.RANK_NOT_READY: "Call runner.capture() on all ranks together.",
+    rules.ATTENTION: "Use attention that reads its lengths on the device, and declare its support.",
+    rules.DCP: "Set capture_collectives=True.",
+}
+DEFAULT_FIX = "None needed, unless this is the model's main path: then remove the cause."
+
+EXPECTED = frozenset({rules.UNIFORM, rules.NOT_UNIFORM, rules.RANKS_DIFFER})
+"""These explain a replay that is the best there is, so they are not counted as fallbacks."""

@@ -1,0 +1,54 @@
+"""`stats()`, `reset()` and `suggest_sizes()`."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass
+
+from cgbackend.dispatch.sizes import best_sizes
+from cgbackend.replay import engines
+from cgbackend.runtime import compiler, counters, store
+
+
+@dataclass(frozen=True)
+class Stats:
+    steps: dict[str, int]
+    """Calls by the mode that really ran: "FULL", "PIECEWISE" or "NONE". A warm-up or a fallback is NONE."""
+    captures: int
+    """Graphs captured. A PIECEWISE capture makes one for each piece."""
+    live_graphs: int
+    compiles: int
+    """Pieces compiled or loaded from Inductor's cache. Equal pieces count once."""
+    reasons: Counter[str]
+    """How often each cause kept a step from a replay, or from FULL."""
+    traces: int
+    """Graphs received from Dynamo."""
+    pool_bytes: int
+
+
+def stats() -> Stats:
+    """A snapshot for the whole process, since the last `reset()`."""
+    live = sum(graphs.count for _, graphs in store.live_entries())
+    pool_bytes = sum(engine.pool_bytes() for engine in engines())
+    with counters.LOCK:
+        now = counters.COUNTERS
+        steps = {mode: now.steps[mode] for mode in ("FULL", "PIECEWISE", "NONE")}
+        return Stats(steps, now.captures, live, now.compiles, Counter(now.reasons), now.traces, pool_bytes)
+
+
+def reset() -> None:
+    """Drop every graph and counter, and free the pools. Compiled models keep working, and warm up again."""
+    with contextlib.ExitStack() as stack:
+        for engine in engines():
+            stack.enter_context(engine.lock)
+        store.clear_all()
+        for engine in engines():
+            engine.release()
+    compiler.forget_code()
+    counters.clear()
+
+
+def suggest_sizes(n: int) -> list[int]:
+    """The at most `n` capture sizes that hold every step seen so far with the least padding."""
+    with counters.LOCK:
+        traffic = dict(counters.COUNTERS.traffic)
+    return best_sizes(traffic, n)

@@ -1,0 +1,149 @@
+"""Which graphs exist, for which storage, and for how long. Callers hold the engine's lock."""
+
+import itertools
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from cgbackend.modes import CUDAGraphMode
+from cgbackend.replay.engine import data_ptr
+from cgbackend.runtime import counters
+from cgbackend.runtime.graphs import Full, Piecewise
+
+PATIENCE = 8
+"""After this many of a key's entries in a row were dropped unused, an entry must be seen this often to be captured."""
+MAX_KEYS = 4096
+"""For each store, the most bindings, and for each binding the most entries that have no graphs."""
+
+_CLOCK = itertools.count()
+
+
+@dataclass(eq=False)
+class Entry:
+    store: "weakref.ref[Store]"
+    key: Hashable
+    graphs: Piecewise | Full | None = None
+    failure: str | None = None
+    size: tuple[CUDAGraphMode, int] | None = None
+    warm: bool = False
+    sightings: int = 0
+    replays: int = 0
+    used: int = 0
+
+    def touch(self) -> None:
+        self.replays += 1
+        self.used = next(_CLOCK)
+        if self.replays == 2 and (store := self.store()):
+            store.wasted.pop(self.key, None)
+
+    def drop(self) -> None:
+        """Forget the graphs. The next call is a warm-up again."""
+        if self.replays < 2 and self.sightings and (store := self.store()):
+            if len(store.wasted) >= MAX_KEYS:
+                store.wasted.clear()
+            store.wasted[self.key] = store.wasted.get(self.key, 0) + 1
+        self.graphs, self.warm, self.sightings, self.replays = None, False, 0, 0
+        _LIVE.discard(self)
+
+
+@dataclass(eq=False)
+class Binding:
+    """The entries for one set of held addresses. It ends when any of that storage does."""
+
+    home: "weakref.ref[Store]"
+    addresses: tuple[int, ...]
+    entries: dict[Hashable, Entry] = field(default_factory=dict)
+    watchers: list[object] = field(default_factory=list)
+
+    def drop(self) -> None:
+        if (store := self.home()) and store.bindings.get(self.addresses) is self:
+            del store.bindings[self.addresses]
+        for entry in self.entries.values():
+            entry.drop()
+        self.entries, self.watchers = {}, []
+
+
+class Store:
+    def __init__(self) -> None:
+        self.bindings: dict[tuple[int, ...], Binding] = {}
+        self.wasted: dict[Hashable, int] = {}
+        _STORES.add(self)
+
+    def entry(self, held: Sequence[Tensor], key: Hashable) -> Entry:
+        """Shapes, strides and types are in the key or under Dynamo's guards, so addresses say the rest."""
+        if _DEAD:
+            collect()
+        addresses = tuple(map(data_ptr, held))
+        binding = self.bindings.get(addresses) or self._bind(addresses, held)
+        entry = binding.entries.get(key)
+        if entry is None:
+            if len(binding.entries) % MAX_KEYS == MAX_KEYS - 1:
+                binding.entries = {key: entry for key, entry in binding.entries.items() if entry.graphs}
+            entry = binding.entries[key] = Entry(weakref.ref(self), key)
+        return entry
+
+    def _bind(self, addresses: tuple[int, ...], held: Sequence[Tensor]) -> Binding:
+        with counters.LOCK:
+            if len(self.bindings) >= MAX_KEYS:
+                next(iter(self.bindings.values())).drop()
+            binding = self.bindings[addresses] = Binding(weakref.ref(self), addresses)
+        reference = weakref.ref(binding)
+
+        def on_death(_: object) -> None:  # in any thread and at any time, so it only leaves word
+            _DEAD.append(reference)
+
+        binding.watchers = [weakref.ref(tensor.untyped_storage(), on_death) for tensor in held]
+        return binding
+
+    def is_given_up(self, entry: Entry) -> bool:
+        return self.wasted.get(entry.key, 0) >= PATIENCE > entry.sightings
+
+    def clear(self) -> None:
+        with counters.LOCK:
+            for binding in list(self.bindings.values()):
+                binding.drop()
+            self.wasted.clear()
+
+
+_STORES: weakref.WeakSet[Store] = weakref.WeakSet()
+_LIVE: weakref.WeakSet[Entry] = weakref.WeakSet()
+_DEAD: list[weakref.ref[Binding]] = []
+
+
+def collect() -> None:
+    with counters.LOCK:
+        while _DEAD:
+            if binding := _DEAD.pop()():
+                binding.drop()
+
+
+def live_entries() -> list[tuple[Entry, Piecewise | Full]]:
+    with counters.LOCK:
+        collect()
+        return [(entry, entry.graphs) for entry in _LIVE if entry.graphs]
+
+
+def make_room(needed: int, limit: int) -> None:
+    """Drop the least recently used graphs of the whole process until `needed` more fit."""
+    live = live_entries()
+    excess = sum(graphs.count for _, graphs in live) + needed - limit
+    for entry, graphs in sorted(live, key=lambda pair: pair[0].used) if excess > 0 else ():
+        with counters.LOCK:
+            entry.drop()
+        excess -= graphs.count
+        if excess <= 0:
+            break
+
+
+def add(entry: Entry, graphs: Piecewise | Full) -> None:
+    with counters.LOCK:
+        entry.graphs, entry.used = graphs, next(_CLOCK)
+        _LIVE.add(entry)
+        counters.COUNTERS.captures += graphs.count
+
+
+def clear_all() -> None:
+    for store in list(_STORES):
+        store.clear()
