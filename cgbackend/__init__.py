@@ -4,8 +4,15 @@ from cgbackend import _torch
 from cgbackend.backend import backend as _backend
 from cgbackend.config import Config
 from cgbackend.dispatch import Batch, Dispatcher, Plan, agree
+from cgbackend.kernels.merge import merge_attention, merge_embeddings
+from cgbackend.kernels.paged import paged_attention, write_kv
+from cgbackend.kernels.shards import local_lengths, local_slots
 from cgbackend.modes import AttentionSupport, CUDAGraphMode
+from cgbackend.runtime.context import forward_context
+from cgbackend.runtime.inputs import Live, PerRequest, PerToken, RequestOffsets
+from cgbackend.runtime.runner import Runner
 from cgbackend.runtime.statistics import reset, stats, suggest_sizes
+from cgbackend.split import split_op
 
 __all__ = [
     "AttentionSupport",
@@ -13,11 +20,24 @@ __all__ = [
     "CUDAGraphMode",
     "Config",
     "Dispatcher",
+    "Live",
+    "PerRequest",
+    "PerToken",
     "Plan",
+    "RequestOffsets",
+    "Runner",
     "agree",
+    "forward_context",
+    "local_lengths",
+    "local_slots",
+    "merge_attention",
+    "merge_embeddings",
+    "paged_attention",
     "reset",
+    "split_op",
     "stats",
     "suggest_sizes",
+    "write_kv",
 ]
 
 _torch.register_backend(_backend)

@@ -13,6 +13,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import TorchDynamoException
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -27,6 +28,7 @@ no_autocast = torch._C._DisableAutocast
 inference_mode = torch._C._InferenceMode
 """As `torch.inference_mode`, at a fraction of its cost."""
 copy_all = torch._foreach_copy_
+TracingError = TorchDynamoException
 _Key = torch._C.DispatchKey
 
 # ---- Ops and dispatch modes
@@ -55,6 +57,10 @@ class OpMode(TorchDispatchMode):
 def op_name(op: OpOverload | OpOverloadPacket) -> str:
     """`namespace::op`, without the overload."""
     return op._schema.name if isinstance(op, OpOverload) else op._qualified_op_name
+
+
+def is_custom_op(value: Any) -> bool:
+    return isinstance(value, OpOverload | OpOverloadPacket | torch.library.CustomOpDef)
 
 
 def op_overloads(name: str) -> list[OpOverload]:
@@ -169,6 +175,19 @@ def tensor_at(
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
 
+def over_storage(memory: Tensor, shape: Sequence[int]) -> Tensor:
+    """A contiguous tensor at the start of `memory`. It is not a view, whose base Dynamo would trace as well."""
+    with inference_mode(False):
+        return memory.new_empty(0).set_(memory.untyped_storage(), 0, shape)
+
+
+def outside_inference(tensor: Tensor) -> Tensor:
+    """The same memory as an ordinary tensor, which may be changed outside inference mode."""
+    with inference_mode(False):
+        result = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return result.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def clear_blas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
@@ -264,7 +283,7 @@ def size_facts(mode: FakeTensorMode) -> tuple[list[sympy.Basic], dict[sympy.Symb
     if env is None:
         return [], {}
     conditions = [env.replace(guard.expr) for guard in env.guards]
-    hints = dict(getattr(env, "backed_var_to_val", None) or env.var_to_val)
+    hints = dict(env.backed_var_to_val)
     for symbol, bounds in env.var_to_range.items():
         if symbol in hints and symbol not in env.replacements and isinstance(bounds.upper, sympy.Integer):
             conditions.append(sympy.Le(symbol, bounds.upper))
@@ -313,6 +332,21 @@ def mark_static_address(tensor: Tensor) -> None:
 def dynamo_settings(**changes: Any) -> Callable[[], Callable[[], None]]:
     """A function that applies the settings and returns their undo. It is cheap enough for every step."""
     return torch._dynamo.config._make_closure_patcher(**changes)  # type: ignore[attr-defined]
+
+
+def sizes_may_be_one(enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Trace so that one graph serves an axis of length 1 too."""
+    return fx.experimental._config.patch(backed_size_oblivious=enabled)  # type: ignore[attr-defined]
+
+
+def guard_against_length_one(gm: fx.GraphModule) -> None:
+    for node in gm.graph.find_nodes(op="placeholder"):
+        if isinstance(size := example(node), torch.SymInt):
+            bool(size != 1)
+
+
+def forget_frames(code: types.CodeType) -> None:
+    torch._C._dynamo.eval_frame.reset_code(code)
 
 
 def frames_given_up() -> int:
@@ -387,14 +421,14 @@ def compile_piece(
     from torch._inductor.compile_fx import compile_fx
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 
-    env = ShapeEnv()
-    mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
-    symbols: list[Any] = []
-    for index, hint in enumerate(hints):
-        source = LocalSource(f"t{index}")
-        symbol = env.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        symbols.append(env.create_symintnode(symbol, hint=hint, source=source))
-    with outside_modes(), inference_mode(False), torch.no_grad():
+    with outside_modes(), inference_mode(False), torch.no_grad(), sizes_may_be_one(False):
+        env = ShapeEnv()
+        mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
+        symbols: list[Any] = []
+        for index, size in enumerate(hints):
+            source = LocalSource(f"t{index}")
+            symbol = env.create_symbol(size, source, DimDynamic.DYNAMIC)
+            symbols.append(env.create_symintnode(symbol, hint=size, source=source))
         with mode:
             inputs = make_inputs(*symbols)
         for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):

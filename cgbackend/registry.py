@@ -32,8 +32,8 @@ def reads_host(op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any
 
 @dataclass(frozen=True)
 class OpInfo:
-    split: bool = True
-    """Graphs are cut here: the op runs between pieces, and is never handed to the compiler."""
+    """Graphs are cut at such an op: it runs between pieces, and is never handed to the compiler."""
+
     support: AttentionSupport = AttentionSupport.ALWAYS
     filler_safe: bool = True
     """Given a Runner's filler values, no filler row reaches a real row or any state."""
@@ -52,14 +52,14 @@ _LIBRARY = torch.library.Library("cgbackend", "FRAGMENT")
 
 
 def define_kernel(
-    schema: str, *, plain: Callable[..., Any], cuda: Callable[..., Any], fake: Callable[..., Any], split: bool
+    schema: str, *, plain: Callable[..., Any], cuda: Callable[..., Any], fake: Callable[..., Any]
 ) -> Callable[..., Any]:
     """Define `torch.ops.cgbackend.<name>` with its PyTorch form for the CPU and its Triton launcher for CUDA."""
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, plain, "CPU")
     _LIBRARY.impl(name, cuda, "CUDA")
     torch.library.register_fake(f"cgbackend::{name}", fake, lib=_LIBRARY)
-    OPS[f"cgbackend::{name}"] = OpInfo(split=split, plain=plain)
+    OPS[f"cgbackend::{name}"] = OpInfo(plain=plain)
     return getattr(torch.ops.cgbackend, name).default
 
 

@@ -29,7 +29,7 @@ def _extent_cuda(mask: Tensor) -> Tensor:
 
 
 mask_extent = define_kernel(
-    "mask_extent(Tensor mask) -> Tensor", plain=_extent_plain, cuda=_extent_cuda, fake=_extent_output, split=True
+    "mask_extent(Tensor mask) -> Tensor", plain=_extent_plain, cuda=_extent_cuda, fake=_extent_output
 )
 """One past the last key that any row of a bool mask [B|1, H|1, 1, S] attends, and at least 1, as int32 [1]."""
 
@@ -80,7 +80,6 @@ decode_attention = define_kernel(
     plain=_attention_plain,
     cuda=_attention_cuda,
     fake=_attention_output,
-    split=True,
 )
 """Grouped-query SDPA of q [B, H, 1, D] over k [B, Hkv, S, D] and v [B, Hkv, S, Dv], as a contiguous [B, H, 1, Dv].
 

@@ -36,7 +36,6 @@ merge_attention = define_kernel(
     plain=_attention_plain,
     cuda=_attention_cuda,
     fake=_attention_output,
-    split=True,
 )
 """Merge outs [N, T, H, D] by their log-sum-exps [N, T, H] into [T, H, D]. A shard whose lse is -inf is ignored."""
 
@@ -70,7 +69,6 @@ merge_embeddings = define_kernel(
     plain=_embeddings_plain,
     cuda=_embeddings_cuda,
     fake=_embeddings_output,
-    split=True,
 )
 """A copy of embeds [T, E] in which the i-th true row of mask [T] is row i of multimodal [M, E].
 

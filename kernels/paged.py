@@ -57,7 +57,6 @@ write_kv = define_kernel(
     plain=_write_plain,
     cuda=_write_cuda,
     fake=_check_write,
-    split=True,
 )
 """Store k and v [T, Hkv, D] in caches [blocks, block_size, Hkv, D] at `slots` [T]. A slot of -1 is skipped."""
 
@@ -211,7 +210,6 @@ _attention = define_kernel(
     plain=_attention_plain,
     cuda=_attention_cuda,
     fake=_attention_outputs,
-    split=True,
 )
 
 

@@ -75,7 +75,7 @@ class _Lowering:
         placeholders = self.gm.graph.find_nodes(op="placeholder")
         for index, axis, size in axes:
             old = plain(_torch.example(placeholders[index]).shape[axis])
-            if isinstance(old, sympy.Symbol):
+            if isinstance(old, sympy.Symbol) and old not in self.renames:
                 extra, symbol = size.as_coeff_Add()
                 self.renames[old], hints[symbol] = size, hints[old] - extra
                 trace.symbols.setdefault(symbol, f"a[{index}].size({axis}) - {extra}")
@@ -103,7 +103,9 @@ class _Lowering:
     def spec(self, value: Any) -> Spec | None:
         if not isinstance(value, Tensor):
             return None
-        spec = Spec(tuple(map(self.size, value.shape)), tuple(map(self.size, value.stride())), value.dtype, value.device)
+        spec = Spec(
+            tuple(map(self.size, value.shape)), tuple(map(self.size, value.stride())), value.dtype, value.device
+        )
         return spec if self.is_known((*spec.shape, *spec.strides)) else None
 
     def scalar(self, value: Any) -> Any:
@@ -129,7 +131,9 @@ class _Lowering:
         for old, real in zip(nodes, example_inputs, strict=True):
             node, value = self.trace.graph.placeholder(old.name), _torch.example(old)
             node.meta["facts"] = Facts(node, self.spec(value))
-            self.trace.inputs.append(Input(node, short_name(_torch.source_name(old)), _torch.is_static_input(old, real)))
+            self.trace.inputs.append(
+                Input(node, short_name(_torch.source_name(old)), _torch.is_static_input(old, real))
+            )
             scalar = self.scalar(value)
             self.new[old], self.fakes[node] = node if scalar is None else scalar, value
 

@@ -53,7 +53,9 @@ def localize_writes(trace: Trace) -> None:
             views[facts(node).root].append(node)
 
 
-def _copy_before(trace: Trace, root: fx.Node, first: fx.Node, order: dict[fx.Node, int], outputs: set[fx.Node]) -> fx.Node:
+def _copy_before(
+    trace: Trace, root: fx.Node, first: fx.Node, order: dict[fx.Node, int], outputs: set[fx.Node]
+) -> fx.Node:
     """From `first` on, use a copy of `root`."""
     copy = insert(trace, first, "clone", (root,), facts(root).spec)
     order[copy] = order[first]

@@ -1,7 +1,7 @@
 """The padding proof: which nodes give the same real rows when filler rows are appended to the token axes."""
 
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import sympy
@@ -51,11 +51,14 @@ class _Unsafe(Exception):
 def prove(
     trace: Trace,
     padded: Collection[sympy.Symbol],
-    step_inputs: Collection[fx.Node] = (),
+    step_inputs: Mapping[fx.Node, bool] | None = None,
     tokens: sympy.Symbol | None = None,
 ) -> Proof:
-    """Judge every node. `step_inputs` are a Runner's declared tensors, which may pick rows of the `tokens` axis."""
-    proof, padded = Proof(), frozenset(padded)
+    """Judge every node. `step_inputs` are a Runner's declared tensors, each with whether it holds offsets.
+
+    They may pick rows of the `tokens` axis.
+    """
+    proof, padded, step_inputs = Proof(), frozenset(padded), step_inputs or {}
     results: dict[fx.Node, Sequence[Layout | None]] = {}
     judged: dict[tuple[object, ...], Sequence[Layout | None] | str] = {}
     for node in trace.graph.nodes:
@@ -94,7 +97,7 @@ def _writes_input(node: fx.Node, step_inputs: Collection[fx.Node]) -> bool:
     return any(root.op == "placeholder" and root not in step_inputs for root in roots)
 
 
-def _picked_by(node: fx.Node, step_inputs: Collection[fx.Node]) -> list[fx.Node] | None:
+def _picked_by(node: fx.Node, step_inputs: Mapping[fx.Node, bool]) -> list[fx.Node] | None:
     """For `table[index]`: the declared inputs to wrap, if the caller's own index picks the rows, and else None."""
     probe = facts(node).probe
     if probe is None or len(node.all_input_nodes) != 2:
@@ -108,7 +111,7 @@ def _picked_by(node: fx.Node, step_inputs: Collection[fx.Node]) -> list[fx.Node]
     spec = facts(index).spec
     if index not in step_inputs or spec is None or spec.dtype.is_floating_point:
         return None
-    if any(isinstance(size, sympy.Add) for size in spec.shape):  # offsets, as in `hidden[offsets[1:] - 1]`
+    if step_inputs[index]:  # as in `hidden[offsets[1:] - 1]`
         return []
     return [index] if not derived and len(index.users) == 1 else None
 
@@ -158,7 +161,11 @@ def _judge(
 def _declared_results(node: fx.Node, given: Sequence[Layout], padded: frozenset[sympy.Symbol]) -> list[Layout | None]:
     """An axis of a declared op's result is read like the operand's axis of the same length."""
     specs = [spec for arg in node.all_input_nodes if (spec := facts(arg).spec) is not None]
-    seen = {size: rows for spec, layout in zip(specs, given, strict=True) for size, rows in zip(spec.shape, layout, strict=True)}
+    seen = {
+        size: rows
+        for spec, layout in zip(specs, given, strict=True)
+        for size, rows in zip(spec.shape, layout, strict=True)
+    }
     seen |= {symbol: Rows(symbol) for symbol in padded}
     items = {user.args[1]: user for user in node.users if user.target is operator.getitem}
     nodes = [node] if facts(node).spec else [items.get(i) for i in range(1 + max(map(int, items), default=-1))]  # type: ignore[arg-type]
@@ -219,9 +226,13 @@ def _judge_call(
     wiring = rule(call)
     if rule in rules.LOOKUPS and pickable is not None:
         table, dims = wiring[0]
-        if all(to is not None or rows in (None, Rows(pickable)) for to, rows in zip(dims, layouts[table.id], strict=True)):
+        if all(
+            to is not None or rows in (None, Rows(pickable)) for to, rows in zip(dims, layouts[table.id], strict=True)
+        ):
             picked = [to is None and size == pickable for to, size in zip(dims, table.shape, strict=True)]
-            layouts = layouts | {table.id: tuple(None if p else r for p, r in zip(picked, layouts[table.id], strict=True))}
+            layouts = layouts | {
+                table.id: tuple(None if p else r for p, r in zip(picked, layouts[table.id], strict=True))
+            }
     repeats = rule is rules.factory or call.name == "aten::expand"
     return [_follow(wiring, layouts, output, padded, repeats) for output in call.outputs]
 

@@ -48,7 +48,9 @@ def partition(trace: Trace, proof: Proof | None = None, key: Collection[sympy.Sy
 def is_item(node: fx.Node) -> bool:
     """It takes one member of another node's tuple."""
     source = node.all_input_nodes[0] if node.target is operator.getitem and node.all_input_nodes else None
-    return source is not None and source.op != "placeholder" and facts(source).spec is None and facts(node).probe is None
+    return (
+        source is not None and source.op != "placeholder" and facts(source).spec is None and facts(node).probe is None
+    )
 
 
 class _Partition:
@@ -106,7 +108,11 @@ class _Partition:
         merged: list[Segment] = []
         only = sum(segment.place is not Place.EAGER for segment in segments) == 1
         for segment in segments:
-            if segment.place is Place.COMPILED and not _alone(segment) and _is_small(segment, 1 if only else MIN_LAUNCHES):
+            if (
+                segment.place is Place.COMPILED
+                and not _alone(segment)
+                and _is_small(segment, 1 if only else MIN_LAUNCHES)
+            ):
                 segment.place = Place.EAGER
             last = merged[-1] if merged else None
             if last and last.place is segment.place is Place.EAGER and not (_alone(last) or _alone(segment)):
@@ -214,7 +220,10 @@ class _Partition:
 
 
 def _with_items(node: fx.Node) -> list[fx.Node]:
-    return [node, *(member for user in node.users if is_item(user) and user.args[0] is node for member in _with_items(user))]
+    return [
+        node,
+        *(member for user in node.users if is_item(user) and user.args[0] is node for member in _with_items(user)),
+    ]
 
 
 def _alone(segment: Segment) -> bool:

@@ -52,7 +52,9 @@ class Piece:
             if (x := step.operands[0]) and (weight := step.operands[1]) and has_few_rows(x, weight, values)
         )
 
-    def module(self, fixed: Mapping[sympy.Symbol, int] | None = None, as_sums: frozenset[int] = frozenset()) -> fx.GraphModule:
+    def module(
+        self, fixed: Mapping[sympy.Symbol, int] | None = None, as_sums: frozenset[int] = frozenset()
+    ) -> fx.GraphModule:
         """Symbols in `fixed` become constants, and are no longer arguments."""
         fixed = fixed or {}
         graph, bodies = fx.Graph(), {}
@@ -117,8 +119,12 @@ def make_piece(
             steps.append(Step(node.op, None, (), _body_text(body), args, body))
         else:
             operands = [facts(arg).spec for arg in node.args if isinstance(arg, fx.Node) and node.target is F.linear]
-            steps.append(Step(node.op, node.target, facts(node).scope, repr(args), args, None, tuple(map(renamed, operands))))
-    piece = Piece(tuple(names.values()), tuple(map(renamed, inputs.values())), tuple(steps), tuple(map(refs.__getitem__, outputs)))
+            steps.append(
+                Step(node.op, node.target, facts(node).scope, repr(args), args, None, tuple(map(renamed, operands)))
+            )
+    piece = Piece(
+        tuple(names.values()), tuple(map(renamed, inputs.values())), tuple(steps), tuple(map(refs.__getitem__, outputs))
+    )
     return piece, symbols
 
 

@@ -86,7 +86,9 @@ def _is_masked_decode(node: fx.Node, args: dict[str, Any]) -> bool:
     q, k, v, m = (_spec(args[name]) for name in _SDPA_PARAMETERS[:4])
     if m.dtype != torch.bool or len(m.shape) != 4 or q.shape[2] != 1 or not isinstance(args.get("scale"), float | None):
         return False
-    fits = q.dtype in CUDA_DTYPES and all(isinstance(s.shape[3], int) and s.shape[3] <= CUDA_MAX_HEAD_SIZE for s in (q, v))
+    fits = q.dtype in CUDA_DTYPES and all(
+        isinstance(s.shape[3], int) and s.shape[3] <= CUDA_MAX_HEAD_SIZE for s in (q, v)
+    )
     return (
         fits
         and facts(args["key"]).root.op == "placeholder"

@@ -84,7 +84,9 @@ def quotient(size: Size, divisor: Size) -> Size | None:
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor if divisor and size % divisor == 0 else None
     result = sympy.sympify(size) / divisor
-    return plain(result) if all(f.is_Integer or f.is_Symbol or _is_power(f) for f in sympy.Mul.make_args(result)) else None
+    return (
+        plain(result) if all(f.is_Integer or f.is_Symbol or _is_power(f) for f in sympy.Mul.make_args(result)) else None
+    )
 
 
 def _is_power(expr: sympy.Basic) -> bool:

@@ -37,7 +37,7 @@ class Batch:
                 if self.uniform_decode in (True, False, None):
                     object.__setattr__(self, "uniform_decode", bool(self.uniform_decode))
         if type(self.live_multimodal) is not bool:
-            object.__setattr__(self, "live_multimodal", _is_live(self.live_multimodal))
+            object.__setattr__(self, "live_multimodal", is_live(self.live_multimodal))
 
     def check(self, max_num_seqs: int) -> None:
         """Raise ValueError if no real batch could look like this."""
@@ -80,11 +80,11 @@ class Plan:
     """Each rank's `num_tokens`; None outside ranks."""
 
 
-def _is_live(value: Any) -> bool:
+def is_live(value: Any) -> bool:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return any(map(_is_live, value))
+        return any(map(is_live, value))
     if hasattr(value, "shape") and "float" in str(getattr(value, "dtype", "")):
         return 0 not in value.shape  # embeddings that happen to be zero still replace the tokens'
     return bool(value.any() if hasattr(value, "any") else value)

@@ -18,6 +18,7 @@ _VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_s
 
 
 class CPUEngine(Engine):
+    needs_warm_up = False
     poison = False
     """Fill fresh and released blocks with NaN on each replay, so that tests see any read of them."""
 

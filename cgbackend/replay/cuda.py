@@ -31,7 +31,9 @@ class CUDAEngine(Engine):
             guard = Guard(self.device, collectives)
             torch.cuda.current_blas_handle()  # each thread makes its own on first use, which a capture forbids
             with self._capturing() as graph:
-                inputs = [torch.empty_strided(*buffer[:2], dtype=buffer.dtype, device=self.device) for buffer in buffers]
+                inputs = [
+                    torch.empty_strided(*buffer[:2], dtype=buffer.dtype, device=self.device) for buffer in buffers
+                ]
                 guard.own.update(tensor.untyped_storage() for tensor in inputs)
                 with guard.watching():
                     result = fn(*inputs)

@@ -40,6 +40,9 @@ class Captured:
 
 
 class Engine(abc.ABC):
+    needs_warm_up = True
+    """Libraries tune and allocate on their first use at a size, which they cannot do during a capture."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.lock = threading.RLock()

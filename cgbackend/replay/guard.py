@@ -46,7 +46,9 @@ class Guard(_torch.OpMode):
         if _torch.is_composite(op):
             with self:
                 return _torch.expand_composite(op, args, kwargs)
-        if not (ours or collective or namespace in registry.NATIVE_NAMESPACES) and _torch.has_python_kernel(op, self.device):
+        if not (ours or collective or namespace in registry.NATIVE_NAMESPACES) and _torch.has_python_kernel(
+            op, self.device
+        ):
             with self:
                 return _torch.run_kernel(op, self.device, args, kwargs)
         if registry.reads_host(op, args, kwargs):

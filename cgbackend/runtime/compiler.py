@@ -56,7 +56,9 @@ class Code:
         with _torch.compile_lock():
             variants = self.variants.setdefault((tuple(fixed.items()), as_sums), [])
             if not variants and not as_sums and self.free:
-                tuned = [max(size, TUNING_SIZE) if i in self.free else size for i, size in enumerate(sizes) if size >= 2]
+                tuned = [
+                    max(size, TUNING_SIZE) if i in self.free else size for i, size in enumerate(sizes) if size >= 2
+                ]
                 variants.append(self._compile(fixed, as_sums, tuned))
             function = next((function for function, holds in variants if holds(*values)), None)
             if function is None:

@@ -232,7 +232,9 @@ class Frame:
         """The caller holds the engine's lock. Nothing runs, so a failure leaves the call still to be made."""
         engine, program = self.engine, variant.program
         store.make_room(1 if route.mode is FULL else program.num_graphs, self.config.max_graphs)
-        make: Callable[[], Piecewise | Full] = functools.partial(Piecewise, engine, program, args, route.padded or sizes)
+        make: Callable[[], Piecewise | Full] = functools.partial(
+            Piecewise, engine, program, args, route.padded or sizes
+        )
         if route.mode is FULL:
             options = self.collective is not None, self.known_storages(), self.config.verify
             make = functools.partial(Full, engine, program, args, sizes, variant.copied, self.written, *options)

@@ -99,7 +99,9 @@ class Full:
             if node.op != "placeholder":
                 dense = spec and (spec if slot in program.view_bases else spec.dense(program.trace.hints))
                 value = captured.result[slot]
-                self.values.append((slot, alias(value) if dense else value, dense and program.evaluator(dense.strides)(*sizes)))
+                self.values.append(
+                    (slot, alias(value) if dense else value, dense and program.evaluator(dense.strides)(*sizes))
+                )
 
     def is_stale(self) -> bool:
         return self.watch.changed()

@@ -124,7 +124,10 @@ def _steps(value: Any, names: frozenset[str]) -> list[Callable[[Any], Any]]:
     if isinstance(value, types.FunctionType):
         if (value.__module__ or "").split(".")[0] in _LIBRARIES:
             return []
-        cells = [functools.partial(lambda i, f: f.__closure__[i].cell_contents, i) for i in range(len(value.__closure__ or ()))]
+        cells = [
+            functools.partial(lambda i, f: f.__closure__[i].cell_contents, i)
+            for i in range(len(value.__closure__ or ()))
+        ]
         used = _code_names(value.__code__) & value.__globals__.keys()
         return [*cells, *(functools.partial(lambda name, f: f.__globals__[name], name) for name in used)]
     if isinstance(value, contextvars.ContextVar):

@@ -142,7 +142,9 @@ class Program:
                 if not from_graph and (arg not in staged or facts(arg).root in self.written):
                     staged.add(arg)
                     layout = self.evaluator((spec.shape, spec.strides))
-                    to_stage.append(Slot(self.slots[arg], None, self.axes(arg), layout, spec.dtype, arg in needs_filler))
+                    to_stage.append(
+                        Slot(self.slots[arg], None, self.axes(arg), layout, spec.dtype, arg in needs_filler)
+                    )
             piece, symbols = make_piece(trace, segment.nodes, inputs, outputs)
             free = frozenset(i for i, symbol in enumerate(symbols) if captured and self._is_free(symbol, key))
             code = code_for(piece, config, segment.place is not Place.EAGER, free)
@@ -216,7 +218,9 @@ class Program:
                 return about.info is not None and about.info.plain is not None
             names = about.probe.names if about.probe else frozenset()
             plain = about.kind is Kind.PLAIN and about.root not in self.written and bool(names)
-            return about.kind is Kind.ATTENTION or is_item(node) or (plain and not any("view" in name for name in names))
+            return (
+                about.kind is Kind.ATTENTION or is_item(node) or (plain and not any("view" in name for name in names))
+            )
 
         return segment.place is Place.EAGER and all(map(lenient, segment.nodes))
 
@@ -310,7 +314,9 @@ class Program:
                 slot = self.slots[out]
                 return lambda values, sizes: values[slot]
             if isinstance(out, View):
-                return functools.partial(_view, self.slots[out.base], self.evaluator((out.spec.shape, out.spec.strides, out.offset)))
+                return functools.partial(
+                    _view, self.slots[out.base], self.evaluator((out.spec.shape, out.spec.strides, out.offset))
+                )
             if isinstance(out, Sym):
                 size = self.evaluator(out.expr)
                 return lambda values, sizes: size(*sizes)

@@ -17,6 +17,7 @@ HIDDEN = "a split op uses a tensor that cannot be watched"
 EXACT_SIZES = "the model is not safe to pad, so it runs at exact sizes"
 SIZE_BRANCH = "the model branches on a size that padding would change"
 NOT_AGREED = "graphs with collectives need a plan that the ranks agreed on"
+NOT_CAPTURED = "graphs with collectives exist only for 1 and 1 + num_speculative_tokens tokens a request"
 PYTHON_INPUT = "an input is a Python object"
 BLOCKERS = {kind: f"FULL is ruled out by {text}" for kind, text in {
     Kind.UNDECLARED: "an undeclared op",

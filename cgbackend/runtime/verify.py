@@ -53,8 +53,12 @@ def full(
         _compare_step("FULL", program, step, found, wanted, trim)
     for found_state, wanted_state in zip(state, expected_state, strict=True):
         if difference := _difference(found_state, wanted_state):
-            writers = (step for step in program.steps if step.foreign or any(facts(n).writes for n in step.segment.nodes))
-            raise RuntimeError(f"verify: the FULL replay left other state ({difference}); first written {next(writers)}")
+            writers = (
+                step for step in program.steps if step.foreign or any(facts(n).writes for n in step.segment.nodes)
+            )
+            raise RuntimeError(
+                f"verify: the FULL replay left other state ({difference}); first written {next(writers)}"
+            )
     return results
 
 
@@ -72,7 +76,9 @@ def piecewise(
     def observe(step: Step, outputs: Sequence[Any]) -> None:
         if step.captured:
             cut = functools.partial(program.padded_axes, sizes=sizes, padded=padded)
-            outputs = [rows.cut(t, cut(program.axes(node))).clone() for node, t in zip(step.output_nodes, outputs, strict=True)]
+            outputs = [
+                rows.cut(t, cut(program.axes(node))).clone() for node, t in zip(step.output_nodes, outputs, strict=True)
+            ]
             inputs = [values[slot] for slot in step.input_slots]
             wanted = step.call_piece(step.code.at(step.sizes(sizes)), sizes, inputs)
             _compare_step("PIECEWISE", program, step, outputs, wanted, trim)

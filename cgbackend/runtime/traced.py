@@ -1,0 +1,138 @@
+"""A Runner's model behind `torch.compile`: calls go in with a staged step, and come out at a PaddedFrame."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from cgbackend import _torch
+from cgbackend.config import Config
+from cgbackend.passes.probe import Unsupported
+from cgbackend.runtime import reasons
+from cgbackend.runtime.context import CURRENT, ForwardContext
+from cgbackend.runtime.padded import Call, PaddedFrame, Stopped, Unpaddable
+from cgbackend.runtime.shortcut import Shortcut
+from cgbackend.runtime.sources import make_reader
+from cgbackend.runtime.staging import Staging
+from cgbackend.runtime.whole import whole_graph
+
+RECOMPILE_LIMIT = 256
+_NUMBERS = itertools.count()
+_CALLS = threading.local()
+
+
+def _entry(model: Callable[..., Any], context: ForwardContext, names: tuple[str, ...]) -> Any:
+    return model(**{name: getattr(context, name) for name in names})
+
+
+class TracedModel:
+    def __init__(self, model: Callable[..., Any], config: Config, staging: Staging, skip_guards: bool) -> None:
+        self.model, self.skip_guards = model, skip_guards
+        self.names = _argument_names(model, staging.names)
+        # Dynamo keeps graphs, its recompile count and what it knows to be dynamic with a function's code and name.
+        code = _entry.__code__.replace(co_name=f"runner_{next(_NUMBERS)}")
+        self.globals: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}
+        backend = functools.partial(_backend, config, staging, skip_guards)
+        self.compiled = torch.compile(types.FunctionType(code, self.globals), backend=backend, fullgraph=True)
+        self.raise_limit = _torch.dynamo_settings(recompile_limit=RECOMPILE_LIMIT)
+        self.readers: dict[PaddedFrame, Callable[..., Any]] = {}
+        self.shortcuts: dict[Hashable, Shortcut] = {}
+        weakref.finalize(self, _torch.forget_frames, code).atexit = False
+
+    def __call__(self, call: Call) -> Any:
+        with self.context(call):
+            if not self.skip_guards or call.stop:
+                return self._through_dynamo(call)
+            plan = call.plan
+            key = (plan.mode, plan.num_tokens, plan.num_reqs, plan.query_len, plan.batch.variant)
+            shortcut = self.shortcuts.get(key)
+            if shortcut and (args := self.read_inputs(shortcut.frame, call.context)) and shortcut.accepts(args):
+                return shortcut.run(call, args)
+            result = self._through_dynamo(call)
+            if shortcut := Shortcut.after(call, result):
+                self.shortcuts[key] = shortcut
+            return result
+
+    @contextlib.contextmanager
+    def context(self, call: Call) -> Iterator[None]:
+        outer = getattr(CURRENT, "context", None), getattr(_CALLS, "call", None)
+        CURRENT.context, _CALLS.call = call.context, call
+        try:
+            yield
+        finally:
+            CURRENT.context, _CALLS.call = outer
+
+    def _through_dynamo(self, call: Call) -> Any:
+        undo = self.raise_limit()
+        try:
+            return self.compiled(self.model, call.context, self.names)
+        finally:
+            undo()
+
+    def find(self, call: Call) -> Stopped:
+        """The graph that this call would run, traced if need be, and its inputs. Nothing runs."""
+        call.stop = True
+        try:
+            self(call)
+        except Stopped as stopped:
+            return stopped.with_traceback(None)
+        raise ValueError("the Runner's model has no tensor operations to compile")
+
+    def read_inputs(self, frame: PaddedFrame, context: ForwardContext) -> Sequence[Any] | None:
+        """The graph's inputs as the model has them now, or None if it lacks one. Call it inside `context`."""
+        if frame not in self.readers:
+            self.readers[frame] = make_reader(frame.sources, self.globals)
+        try:
+            return self.readers[frame]({"model": self.model, "context": context, "names": self.names})
+        except (AttributeError, LookupError, TypeError):
+            return None
+
+
+def _argument_names(model: Callable[..., Any], declared: frozenset[str]) -> tuple[str, ...]:
+    """The inputs that the model names as parameters. It reads the others from the forward context."""
+    if not callable(model):
+        raise TypeError(f"model must be a module or a function; got {model!r}")
+    parameters = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    missing = [p.name for p in named if p.default is p.empty and p.name not in declared]
+    if missing:
+        raise ValueError(f"the model takes {', '.join(missing)}, which inputs does not declare")
+    names = tuple(p.name for p in named if p.name in declared)
+    takes_any = not names and any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return tuple(sorted(declared)) if takes_any else names
+
+
+def _backend(
+    config: Config, staging: Staging, skip_guards: bool, gm: fx.GraphModule, example_inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    if skip_guards and (changed := _torch.python_side_effects()):
+        return functools.partial(_refuse, changed)
+    try:
+        frame = PaddedFrame(gm, example_inputs, config, staging, _CALLS.call)
+    except Unsupported as unsupported:
+        detail = f"{unsupported} {unsupported.detail}".strip()
+        return functools.partial(_call_whole, whole_graph(gm, example_inputs, config, unsupported), detail)
+    if frame.assumes_several_rows:
+        _torch.guard_against_length_one(gm)
+    return lambda *args: frame(_CALLS.call, args)
+
+
+def _refuse(changed: list[str], *args: Any) -> None:
+    raise ValueError(f"skip_guards=True would skip the model's Python side effects, on {', '.join(changed)}")
+
+
+def _call_whole(function: Callable[..., Any], detail: str, *args: Any) -> Any:
+    call = _CALLS.call
+    if call.stop:
+        raise Stopped(None, args, detail)
+    if call.has_filler:
+        raise Unpaddable(reasons.EXACT_SIZES, detail)
+    return function(*args)

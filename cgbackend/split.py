@@ -1,0 +1,134 @@
+"""Declare an engine's own attention, or any other op, as a place to cut the graph."""
+
+import functools
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cgbackend import _torch, registry
+from cgbackend.config import Config
+from cgbackend.modes import AttentionSupport
+from cgbackend.registry import SPLIT_OPS, OpInfo, SplitOp, call_split_op
+
+_NUMBERS = itertools.count()
+
+
+def split_op(
+    target: Any = None,
+    /,
+    *,
+    support: AttentionSupport | str = AttentionSupport.ALWAYS,
+    filler_safe: bool = False,
+    like: Callable[..., Any] | None = None,
+    mutates: Sequence[str] | str | None = None,
+    collective: bool = False,
+) -> Any:
+    """Returns what to call in place of `target`. Also a decorator, with or without arguments.
+
+    `target` is a function, a custom op, or a module or module class, which is changed in place. Dynamo does not look
+    inside it. PIECEWISE calls it between graphs. FULL records its launches and then skips its Python, for the batches
+    that `support` allows.
+
+    `filler_safe` promises that a Runner's filler rows reach no real row and no state, and that the op keeps no reference
+    to its arguments. `collective` says that it talks to other ranks.
+
+    `like` takes the op's arguments and returns empty tensors like its result; by default that is like the first argument.
+    `mutates` names the arguments that it writes; by default, any but the first that is state from outside the graph.
+    A custom op's fake implementation and schema say both already.
+    """
+    if target is None:
+        return functools.partial(
+            split_op, support=support, filler_safe=filler_safe, like=like, mutates=mutates, collective=collective
+        )
+    info = OpInfo(_support(support), bool(filler_safe), bool(collective))
+    if _torch.is_custom_op(target) or isinstance(target, str):
+        if like is not None or mutates is not None:
+            raise ValueError(
+                f"{target} is a custom op: its fake implementation and schema replace `like` and `mutates`"
+            )
+        names = Config(splitting_ops=target).splitting_ops
+        registry.check_ops_exist(names)
+        registry.OPS.update(dict.fromkeys(names, info))
+        return target
+    is_class = isinstance(target, type) and issubclass(target, nn.Module)
+    if not callable(target) or (isinstance(target, type) and not is_class):
+        raise TypeError(f"split_op takes a function, a module, a module class or a custom op; got {target!r}")
+    if isinstance(target, nn.Module):
+        if "forward" in vars(target):
+            raise ValueError(f"this {type(target).__name__} has its own forward attribute; declare that function")
+        cls = type(target)
+        target.__class__ = type(cls.__name__, (cls,), {"__module__": cls.__module__})
+        _declare_class(type(target), info, like, mutates)
+        return target
+    if is_class:
+        return _declare_class(target, info, like, mutates)
+    return _declare_function(target, info, like, mutates)
+
+
+def _support(value: AttentionSupport | str) -> AttentionSupport:
+    name = value.name if isinstance(value, AttentionSupport) else str(value).strip().upper()
+    if name not in AttentionSupport.__members__:
+        raise ValueError(f"unknown support {value!r}; choose from {', '.join(AttentionSupport.__members__)}")
+    return AttentionSupport[name]
+
+
+def _like_first(*args: Any, **kwargs: Any) -> Tensor:
+    first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    return first.new_empty(first.shape)
+
+
+def _parameters(name: str, names: Sequence[str], mutates: Sequence[str] | str | None) -> tuple[Any, ...]:
+    written = (mutates,) if isinstance(mutates, str) else mutates and tuple(mutates)
+    for argument in written or ():
+        if argument not in names:
+            raise ValueError(f"mutates names {argument!r}, but {name} takes {', '.join(names)}")
+    return tuple(names), written
+
+
+def _declare_function(function: Callable[..., Any], info: OpInfo, like: Any, mutates: Any) -> Callable[..., Any]:
+    name = getattr(function, "__name__", type(function).__name__)
+    key = f"{name} {next(_NUMBERS)}"
+    parameters = _parameters(name, list(inspect.signature(function).parameters), mutates)
+    SPLIT_OPS[key] = SplitOp(name, lambda: function, like or _like_first, info, *parameters)
+    torch.compiler.allow_in_graph(call_split_op)
+
+    @functools.wraps(function)
+    def declared(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return call_split_op(key, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return declared
+
+
+def _declare_class(cls: type[nn.Module], info: OpInfo, like: Any, mutates: Any) -> type[nn.Module]:
+    original = inspect.unwrap(cls.forward, stop=lambda function: not hasattr(function, "is_split_op"))
+    parameters = _parameters(cls.__name__, list(inspect.signature(original).parameters)[1:], mutates)
+    number = next(_NUMBERS)
+    torch.compiler.allow_in_graph(call_split_op)
+
+    @torch.compiler.assume_constant_result
+    def register(module: nn.Module, identity: int) -> str:
+        """Runs while Dynamo traces. Having taken `id(module)`, Dynamo guards on it, so a copy gets its own key."""
+        key, reference = f"{cls.__name__} {number} {identity}", weakref.ref(module)
+        if key not in SPLIT_OPS:
+            SPLIT_OPS[key] = SplitOp(
+                cls.__name__, lambda: original.__get__(reference()), like or _like_first, info, *parameters
+            )
+            weakref.finalize(module, SPLIT_OPS.pop, key, None)
+        return key
+
+    @functools.wraps(original)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return call_split_op(register(self, id(self)), *args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    forward.is_split_op = True  # type: ignore[attr-defined]
+    cls.forward = forward
+    return cls
