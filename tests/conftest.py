@@ -2,6 +2,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import cgbackend
+from cgbackend.replay.cpu import CPUEngine
+from cgbackend.runtime import reasons
+
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
 
@@ -9,3 +13,19 @@ settings.load_profile("quick")
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(request, monkeypatch):
+    """Each test starts with no graphs, and the CPU pool holds NaN wherever nothing was written."""
+    if request.path.parent.name in ("dispatch", "kernels"):  # these never compile
+        yield
+        return
+    monkeypatch.setattr(CPUEngine, "poison", True)
+    torch.compiler.reset()
+    cgbackend.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+    # A piece that fails to compile still gives right values, so no other check would notice.
+    assert reasons.COMPILE_FAILED not in cgbackend.stats().reasons

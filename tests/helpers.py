@@ -1,0 +1,37 @@
+"""Tiny seeded models, and ways to see which mode ran."""
+
+import contextlib
+from collections import Counter
+
+import torch
+
+import cgbackend
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+SMOL_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def tiny_model(family="llama", layers=2, seed=0, device="cpu", **changes):
+    """A transformers decoder with weights large enough that a wrong key or position changes its tokens."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": layers}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.2}
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | heads | tokens | changes))
+    return model.to(device).eval()
+
+
+def compiled(fn, dynamic=None, **options):
+    """`fn` on our backend, without code generation unless asked."""
+    return torch.compile(fn, backend="cgbackend", dynamic=dynamic, options={"compiler": "eager"} | options)
+
+
+@contextlib.contextmanager
+def counting():
+    """Yields a Counter that, after the block, holds its steps by mode. Modes that never ran are left out."""
+    before, steps = cgbackend.stats().steps, Counter()
+    yield steps
+    steps.update(Counter(cgbackend.stats().steps) - Counter(before))
