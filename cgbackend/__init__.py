@@ -8,6 +8,7 @@ from cgbackend.kernels.merge import merge_attention, merge_embeddings
 from cgbackend.kernels.paged import paged_attention, write_kv
 from cgbackend.kernels.shards import local_lengths, local_slots
 from cgbackend.modes import AttentionSupport, CUDAGraphMode
+from cgbackend.report import explain
 from cgbackend.runtime.context import forward_context
 from cgbackend.runtime.inputs import Live, PerRequest, PerToken, RequestOffsets
 from cgbackend.runtime.runner import Runner
@@ -27,6 +28,7 @@ __all__ = [
     "RequestOffsets",
     "Runner",
     "agree",
+    "explain",
     "forward_context",
     "local_lengths",
     "local_slots",

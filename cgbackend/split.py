@@ -34,10 +34,10 @@ def split_op(
     inside it. PIECEWISE calls it between graphs. FULL records its launches and then skips its Python, for the batches
     that `support` allows.
 
-    `filler_safe` promises that a Runner's filler rows reach no real row and no state, and that the op keeps no reference
-    to its arguments. `collective` says that it talks to other ranks.
+    `filler_safe` promises that a Runner's filler rows reach no real row and no state, and that the op keeps no
+    reference to its arguments. `collective` says that it talks to other ranks.
 
-    `like` takes the op's arguments and returns empty tensors like its result; by default that is like the first argument.
+    `like` takes the op's arguments and returns empty tensors like its result; by default, like the first argument.
     `mutates` names the arguments that it writes; by default, any but the first that is state from outside the graph.
     A custom op's fake implementation and schema say both already.
     """

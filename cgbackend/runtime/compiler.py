@@ -14,7 +14,7 @@ from cgbackend.passes.shapes import evaluator
 from cgbackend.runtime import counters, reasons
 
 TUNING_SIZE = 128
-"""The size at which a piece is compiled fixes its tuning, threads included. A token axis is compiled at this or more."""
+"""The size at which a piece is compiled fixes its tuning, threads included, so token axes get at least this."""
 _MAX_REMEMBERED = 2048
 
 Function = Callable[..., Sequence[Any]]
@@ -76,7 +76,7 @@ class Code:
             pairs = zip(specs, layouts(*symbols), strict=True)
             return [*symbols, *(torch.empty_strided(*layout, dtype=s.dtype, device=s.device) for s, layout in pairs)]
 
-        counters.log.info("compiling a piece of %d nodes", len(piece.steps))
+        counters.log.info("Compiling piece %d, of %d nodes", counters.COUNTERS.compiles + 1, len(piece.steps))
         try:
             compiled = _torch.compile_piece(piece.module(fixed, as_sums), hints, make_inputs)
         except Exception as error:

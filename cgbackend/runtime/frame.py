@@ -75,6 +75,8 @@ class Frame:
     def __init__(self, trace: Trace, config: Config) -> None:
         self.trace, self.config, self.engine = trace, config, engine_for(trace.device)
         self.symbols = list(trace.symbols)
+        code = _torch.frame_being_compiled()
+        self.name = "a graph" if code is None else code.co_qualname
         self.read_sizes = eval(f"lambda a: ({''.join(text + ', ' for text in trace.symbols.values())})")
         self.variants: dict[tuple[CUDAGraphMode, bool, Overlaps], Variant] = {}
         self.programs: dict[tuple[bool, Overlaps], Program] = {}
@@ -249,7 +251,7 @@ class Frame:
         else:
             counters.log.debug("captured %s at %d tokens", route.mode.name, route.padded_tokens)
             store.add(entry, graphs)
-            entry.size = route.mode, route.padded_tokens
+            entry.num_tokens = route.padded_tokens
             return graphs
         raise Fallback(entry.failure)  # outside the handler, so that the failed capture's tensors are freed
 

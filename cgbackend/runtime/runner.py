@@ -169,8 +169,8 @@ class Runner:
                 found = self._model.find(self._filler_call(Plan(NONE, num_tokens, batch.num_reqs, "tracing", batch)))
             except _torch.TracingError as error:
                 error.add_note(
-                    f"The Runner traces its model whole, at {num_tokens} tokens. Every tensor with a row for each token "
-                    "or request must be among its inputs, and code that Dynamo cannot trace must be in a split_op."
+                    f"The Runner traces its model whole, at {num_tokens} tokens. Every tensor with a row for each "
+                    "token or request must be among its inputs, and code that Dynamo cannot trace in a split_op."
                 )
                 raise
         self._verdicts[variant] = found.frame, found.unsafe

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from cgbackend.modes import CUDAGraphMode
 from cgbackend.replay.engine import data_ptr
 from cgbackend.runtime import counters
 from cgbackend.runtime.graphs import Full, Piecewise
@@ -26,7 +25,7 @@ class Entry:
     key: Hashable
     graphs: Piecewise | Full | None = None
     failure: str | None = None
-    size: tuple[CUDAGraphMode, int] | None = None
+    num_tokens: int = 0
     warm: bool = False
     sightings: int = 0
     replays: int = 0

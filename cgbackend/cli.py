@@ -1,0 +1,120 @@
+"""`cgbackend demo`: generate text with a transformers model, eagerly and then replayed."""
+
+import argparse
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+import cgbackend
+from cgbackend.config import COMPILERS
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="cgbackend")
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = demo.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", type=str.strip, help="a hub name or a folder")
+    add("--prompt", default="Explain in three sentences why the sky is blue.", help="the text to answer or continue")
+    add("--max-new-tokens", default=64, type=int, help="the most tokens to generate")
+    add(
+        "--device",
+        default="cuda" if torch.cuda.is_available() else "cpu",
+        type=str.lower,
+        choices=("cpu", "cuda"),
+        help=" ",
+    )
+    add("--dtype", default="float32", type=str.lower, choices=DTYPES, help="half precision may round to other tokens")
+    add("--compiler", default="inductor", type=str.lower, choices=COMPILERS, help="eager needs no C++ compiler")
+    add("--explain", action="store_true", help="print cgbackend.explain() at the end")
+    args = parser.parse_args(argv)
+    if args.max_new_tokens < 1 or not args.prompt:
+        demo.error("--prompt must not be empty, and --max-new-tokens must be at least 1")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        demo.error("--device cuda was given, but torch sees no GPU")
+    try:
+        model, tokenizer = _load(args.model, DTYPES[args.dtype], args.device)
+    except ImportError as error:
+        demo.error(f"{error}. The demo needs transformers: pip install 'cgbackend[transformers]'")
+    except (OSError, ValueError) as error:
+        demo.error(f"cannot load --model {args.model!r}: {error}")
+    inputs = _encode(tokenizer, args.prompt).to(args.device)
+    length, limit = inputs.input_ids.shape[1], getattr(model.config, "max_position_embeddings", None)
+    if limit is not None and length + args.max_new_tokens > limit:
+        demo.error(
+            f"the prompt's {length} tokens and --max-new-tokens {args.max_new_tokens} pass the model's limit of {limit}"
+        )
+    _demo(model, tokenizer, inputs, args)
+
+
+def _load(name: str, dtype: torch.dtype, device: str) -> tuple[Any, Any]:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval(), AutoTokenizer.from_pretrained(
+        name
+    )
+
+
+def _encode(tokenizer: Any, prompt: str) -> Any:
+    if tokenizer.chat_template is None:
+        return tokenizer(prompt, return_tensors="pt")
+    chat = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+
+
+def _demo(model: Any, tokenizer: Any, inputs: Any, args: argparse.Namespace) -> None:
+    from cgbackend.integrations.transformers import enable
+
+    def generate(max_new_tokens: int = args.max_new_tokens) -> tuple[list[int], float]:
+        start = time.perf_counter()
+        ids = model.generate(
+            **inputs, max_new_tokens=max_new_tokens, do_sample=False, pad_token_id=tokenizer.eos_token_id
+        )
+        tokens = ids[0, inputs.input_ids.shape[1] :].tolist()
+        return tokens, len(tokens) / (time.perf_counter() - start)
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("")
+
+        def show(text: str) -> None:
+            progress.update(task, description=text)
+            if not progress.console.is_terminal:
+                progress.console.print(text, markup=False, highlight=False)
+
+        show("Generating with eager PyTorch")
+        generate(2)
+        eager_tokens, eager_speed = generate()
+        show("Tracing, compiling and capturing. The first run takes a minute or two; later ones use Inductor's cache")
+        enable(model, compiler=args.compiler)
+        logger, handler = logging.getLogger("cgbackend"), logging.Handler()
+        handler.emit = lambda record: show(record.getMessage())  # type: ignore[method-assign]
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        generate()
+        generate()
+        logger.removeHandler(handler)
+    before = Counter(cgbackend.stats().steps)
+    tokens, speed = generate()
+    steps = Counter(cgbackend.stats().steps) - before
+
+    print(f"\n{tokenizer.decode(tokens, skip_special_tokens=True)}\n")
+    verdict = "the same as" if tokens == eager_tokens else "NOT the same as"
+    print(f"{len(tokens)} tokens on {args.device} in {args.dtype}, {verdict} eager's")
+    print(f"eager      {eager_speed:7.1f} tokens/s")
+    print(f"cgbackend  {speed:7.1f} tokens/s ({speed / eager_speed:.2f}x)")
+    print("steps      " + ", ".join(f"{steps[mode]} {mode}" for mode in ("FULL", "PIECEWISE", "NONE")))
+    if args.explain:
+        cgbackend.explain()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Each speed rewrite fires where it should, stays away where it would be wrong, and keeps the values."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from cgbackend.kernels.decode import decode_attention
+from cgbackend.passes.rewrites import FEW_ROWS, linear_as_sum
+from cgbackend.runtime.frame import FRAMES
+from tests.helpers import compiled, counting
+
+
+def steps_of_latest_graph():
+    (program,) = FRAMES[max(FRAMES)].programs.values()
+    return program.steps
+
+
+def targets():
+    return [node.target for step in steps_of_latest_graph() for node in step.segment.nodes]
+
+
+def replayed(fn, *args, mode="PIECEWISE", **options):
+    fast = compiled(fn, **options)
+    ours, theirs = ([arg.clone() for arg in args] for _ in range(2))
+    with counting() as steps:
+        for _ in range(3):
+            assert_close((fast(*ours), ours), (fn(*theirs), theirs), atol=1e-4, rtol=1e-4)
+    assert steps == {"NONE": 1, mode: 2}
+
+
+def each_head_twice(x):
+    batch, heads, keys, width = x.shape
+    return x[:, :, None, :, :].expand(batch, heads, 2, keys, width).reshape(batch, 2 * heads, keys, width)
+
+
+def all_heads_twice(x):
+    batch, heads, keys, width = x.shape
+    return x[:, None].expand(batch, 2, heads, keys, width).reshape(batch, 2 * heads, keys, width)
+
+
+@pytest.mark.parametrize(
+    ("repeat", "rewrites", "folded"),
+    [(each_head_twice, True, True), (each_head_twice, False, False), (all_heads_twice, True, False)],
+)
+def test_repeated_heads_become_grouped_query_attention(repeat, rewrites, folded):
+    def fn(q, k):
+        return F.scaled_dot_product_attention(q.sin(), repeat(k), repeat(k.cos()))
+
+    replayed(fn, torch.randn(2, 4, 5, 8), torch.randn(2, 2, 5, 8), rewrites=rewrites)
+    assert ("expand" not in targets()) == folded
+
+
+def test_heads_are_not_folded_past_a_write():
+    def fn(q, k):
+        keys = each_head_twice(k)
+        k.add_(1)
+        return F.scaled_dot_product_attention(q.sin(), keys, keys)
+
+    replayed(fn, torch.randn(2, 4, 5, 8), torch.randn(2, 2, 5, 8))
+    assert "expand" in targets()
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float32])
+def test_masked_decode_reads_only_the_used_part_of_a_static_cache(mask_dtype, device):
+    def fn(q, cache, position):
+        cache.index_copy_(2, position, q[:, :2])
+        mask = (torch.arange(16, device=device) <= position).view(1, 1, 1, 16).to(mask_dtype)
+        position.add_(1)
+        keys = each_head_twice(cache)
+        return F.scaled_dot_product_attention(q, keys, keys, mask).transpose(1, 2).reshape(2, 1, -1)
+
+    q, cache = torch.randn(2, 4, 1, 64, device=device), torch.randn(2, 2, 16, 64, device=device)
+    replayed(fn, q, cache, torch.tensor([3], device=device), mode="FULL")
+    assert (decode_attention in targets()) == (mask_dtype is torch.bool)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_linear_as_a_sum(dtype):
+    x, weight, bias = torch.randn(2, 1, 96), torch.randn(24, 96), torch.randn(24)
+    x, weight, bias = x.to(dtype), weight.to(dtype), bias.to(dtype)
+    assert_close(linear_as_sum(x, weight, bias), F.linear(x.double(), weight.double(), bias.double()).to(dtype))
+
+
+@pytest.mark.inductor
+def test_only_a_linear_with_few_rows_becomes_a_sum():
+    model = torch.nn.Linear(64, 32).bfloat16()
+    fast, limit = compiled(model, dynamic=True, compiler="inductor"), FEW_ROWS["cpu", torch.bfloat16]
+    with counting() as steps:
+        for rows in (2, 2, 64, 64):
+            x = torch.randn(rows, 64).bfloat16()
+            assert_close(fast(x), model(x))
+    assert steps == {"NONE": 2, "PIECEWISE": 2}
+    (step,) = steps_of_latest_graph()
+    assert step.code.piece.few_row_linears([limit])
+    assert not step.code.piece.few_row_linears([limit + 1])
+    assert len(step.code.variants) == 2
