@@ -95,10 +95,12 @@ def _written_names(op: OpOverload) -> tuple[str, ...]:
     return tuple(arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write)
 
 
+@functools.cache
 def returned_args(op: OpOverload) -> list[str | None]:
     """For each result, the name of the written argument that it is, if any."""
-    by_alias = {min(a.alias_info.before_set): a.name for a in op._schema.arguments if _writes(a)}
-    return [by_alias[min(r.alias_info.before_set)] if _writes(r) else None for r in op._schema.returns]
+    schema: Any = op._schema
+    by_alias = {min(a.alias_info.before_set): a.name for a in schema.arguments if _writes(a)}
+    return [by_alias[min(r.alias_info.before_set)] if _writes(r) else None for r in schema.returns]
 
 
 def _writes(argument: Any) -> bool:
@@ -178,7 +180,7 @@ def tensor_at(
 def over_storage(memory: Tensor, shape: Sequence[int]) -> Tensor:
     """A contiguous tensor at the start of `memory`. It is not a view, whose base Dynamo would trace as well."""
     with inference_mode(False):
-        return memory.new_empty(0).set_(memory.untyped_storage(), 0, shape)
+        return memory.new_empty(0).set_(memory.untyped_storage(), 0, shape)  # type: ignore[call-overload]
 
 
 def outside_inference(tensor: Tensor) -> Tensor:

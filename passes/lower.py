@@ -41,7 +41,7 @@ class _Lowering:
     def __init__(self, gm: fx.GraphModule, splitting_ops: Collection[str], constants: Mapping[fx.Node, Any]) -> None:
         self.gm, self.splitting_ops = gm, splitting_ops
         self.renames: dict[sympy.Symbol, Size] = {}
-        self.fake_mode = _torch.fake_mode_of(gm)
+        self.fake_mode: Any = _torch.fake_mode_of(gm)
         if self.fake_mode is None:
             raise Unsupported("the graph has no tensors that Dynamo traced")
         self.trace = Trace(fx.Graph(), [], [], {}, {}, [], self.find_device())
@@ -79,7 +79,7 @@ class _Lowering:
                 extra, symbol = size.as_coeff_Add()
                 self.renames[old], hints[symbol] = size, hints[old] - extra
                 trace.symbols.setdefault(symbol, f"a[{index}].size({axis}) - {extra}")
-        self.add_inputs(example_inputs)
+        self.add_inputs(example_inputs, hints)
         trace.hints = {symbol: int(hints[symbol]) for symbol in trace.symbols}
         conditions = [substitute(condition, self.renames) for condition in conditions]
         trace.conditions = [c for c in conditions if c.free_symbols and c.free_symbols <= trace.symbols.keys()]
@@ -114,7 +114,7 @@ class _Lowering:
             return size if isinstance(size, int) else Sym(size)
         return value if type(value) in (bool, int, float) else None
 
-    def add_inputs(self, example_inputs: Sequence[Any]) -> None:
+    def add_inputs(self, example_inputs: Sequence[Any], known: Collection[sympy.Symbol]) -> None:
         nodes = self.gm.graph.find_nodes(op="placeholder")
         readers: list[tuple[Any, str]] = []
         for index, value in enumerate(map(_torch.example, nodes)):
@@ -123,7 +123,6 @@ class _Lowering:
             elif isinstance(value, Tensor):
                 readers += [(size, f"a[{index}].size({d})") for d, size in enumerate(value.shape)]
                 readers += [(size, f"a[{index}].stride({d})") for d, size in enumerate(value.stride())]
-        known = _torch.size_facts(self.fake_mode)[1]
         for value, text in readers:
             symbol = plain(value)
             if isinstance(symbol, sympy.Symbol) and symbol in known and symbol not in self.renames:
@@ -157,6 +156,7 @@ class _Lowering:
         value = _torch.example(old)
         if isinstance(value, torch.SymInt) and not _is_foreign(old) and (scalar := self.scalar(value)) is not None:
             return scalar
+        args: Any
         args, kwargs = fx.node.map_arg((old.args, old.kwargs), self.new.__getitem__)
         if old.target is operator.getitem and isinstance(args[0], tuple):  # of a shape
             return args[0][args[1]]
@@ -302,7 +302,7 @@ def _is_foreign(node: fx.Node) -> bool:
 def _runner(node: fx.Node, args: Any, kwargs: Any, scope: tuple[tuple[Any, ...], ...]) -> Any:
     def run(scope: tuple[tuple[Any, ...], ...] = scope) -> Any:
         if scope:
-            with torch.autocast(*scope[0], cache_enabled=False):
+            with torch.autocast(*(*scope[0], False)):
                 return run(scope[1:])
         target: Any = node.target
         return getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)

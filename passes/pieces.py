@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
-import torch
 import torch.nn.functional as F
 from torch import fx
 
@@ -69,6 +68,9 @@ class Piece:
                 return size.node if isinstance(size, fx.Proxy) else size
             return values[leaf.index] if isinstance(leaf, Ref) else leaf
 
+        def as_proxy(leaf: Any) -> Any:
+            return fx.Proxy(leaf, tracer) if isinstance(leaf, fx.Node) else leaf
+
         scopes: list[tuple[tuple[Any, ...], fx.Node]] = []
 
         def enter(scope: tuple[tuple[Any, ...], ...]) -> None:
@@ -85,7 +87,7 @@ class Piece:
                 bodies[f"body_{index}"] = step.body
                 values.append(graph.get_attr(f"body_{index}"))
             elif index in as_sums:
-                args, kwargs = fx.node.map_arg((args, kwargs), lambda node: fx.Proxy(node, tracer))
+                args, kwargs = fx.node.map_aggregate((args, kwargs), as_proxy)
                 values.append(linear_as_sum(*args, **kwargs).node)  # type: ignore[attr-defined]
             else:
                 values.append(graph.create_node(step.op, step.target, args, kwargs))
@@ -128,11 +130,11 @@ def make_piece(
     return piece, symbols
 
 
-def _body_text(body: torch.nn.Module) -> str:
+def _body_text(body: Any) -> str:
     """The code of a higher-order op's body, whatever its values are named."""
     lines = []
     for module in body.modules():
-        numbers = {node: Ref(index) for index, node in enumerate(module.graph.nodes)}  # type: ignore[union-attr]
+        numbers = {node: f"%{index}" for index, node in enumerate(module.graph.nodes)}
         for node in numbers:
             target = "" if node.op == "placeholder" else node.target
             lines.append(repr((node.op, target, fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__))))

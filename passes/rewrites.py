@@ -33,7 +33,7 @@ def rewrite_attention(trace: Trace, decode: bool) -> None:
             continue
         folded = [_unrepeated(args[name], order, last_write) for name in ("key", "value")]
         if folded[0] and folded[1] and _spec(folded[0]).shape[1] == _spec(folded[1]).shape[1]:
-            grouped = args | {"key": folded[0], "value": folded[1], "enable_gqa": True}
+            grouped: dict[str, Any] = args | {"key": folded[0], "value": folded[1], "enable_gqa": True}
             # On CUDA, only the kernels without a mask take grouped heads; with one, SDPA would go unfused.
             if trace.device.type == "cpu" or (decode and _is_masked_decode(node, grouped)):
                 args = grouped

@@ -98,7 +98,8 @@ class Trace:
         return {facts(target).root for node in self.nodes for target in facts(node).writes}
 
     def copy(self) -> "Trace":
-        graph, new = fx.Graph(), {}
+        graph = fx.Graph()
+        new: dict[fx.Node, fx.Node] = {}
         for node in self.graph.nodes:
             new[node] = graph.node_copy(node, lambda arg: new[arg])
             update(new[node], root=new[facts(node).root], writes=tuple(new[target] for target in facts(node).writes))

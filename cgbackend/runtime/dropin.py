@@ -12,7 +12,7 @@ from cgbackend.passes.shapes import evaluator, symbols_in
 from cgbackend.passes.trace import Trace, facts
 from cgbackend.runtime import counters, reasons
 from cgbackend.runtime.frame import Fallback, Frame, Route
-from cgbackend.runtime.program import Sizes, picker
+from cgbackend.runtime.steps import Sizes, picker
 
 _MAX_PLANS = 4096
 

@@ -26,7 +26,8 @@ from cgbackend.replay import engine_for
 from cgbackend.runtime import counters, reasons, store
 from cgbackend.runtime.graphs import Full, Piecewise
 from cgbackend.runtime.hidden import Unwatchable
-from cgbackend.runtime.program import Program, Sizes, picker
+from cgbackend.runtime.program import Program
+from cgbackend.runtime.steps import Sizes, picker
 
 Overlaps = tuple[tuple[int, ...], ...]
 FRAMES: "weakref.WeakValueDictionary[int, Frame]" = weakref.WeakValueDictionary()

@@ -13,7 +13,8 @@ from cgbackend.replay import Buffer, Engine
 from cgbackend.replay.engine import alias
 from cgbackend.runtime import rows, verify
 from cgbackend.runtime.hidden import Watch
-from cgbackend.runtime.program import PieceGraph, Program, Sizes, Step
+from cgbackend.runtime.program import PieceGraph, Program
+from cgbackend.runtime.steps import Sizes, Step
 
 Trim = Callable[[fx.Node, Tensor], Tensor]
 """Gives the real rows of a node's value, where the caller has padded the inputs."""
@@ -96,12 +97,11 @@ class Full:
         self.values: list[tuple[int, Any, Sizes | None]] = []
         for node in dict.fromkeys(program.trace.output_nodes()):
             slot, spec = program.slots[node], facts(node).spec
-            if node.op != "placeholder":
-                dense = spec and (spec if slot in program.view_bases else spec.dense(program.trace.hints))
-                value = captured.result[slot]
-                self.values.append(
-                    (slot, alias(value) if dense else value, dense and program.evaluator(dense.strides)(*sizes))
-                )
+            if node.op != "placeholder" and spec is None:  # a number that follows from the sizes
+                self.values.append((slot, captured.result[slot], None))
+            elif node.op != "placeholder" and spec is not None:
+                strides = (spec if slot in program.view_bases else spec.dense(program.trace.hints)).strides
+                self.values.append((slot, alias(captured.result[slot]), program.evaluator(strides)(*sizes)))
 
     def is_stale(self) -> bool:
         return self.watch.changed()

@@ -22,8 +22,8 @@ from cgbackend.passes.trace import Kind, Trace, View, describe, facts, update
 from cgbackend.runtime import counters, reasons, rows, store, verify
 from cgbackend.runtime.context import ForwardContext
 from cgbackend.runtime.frame import Fallback, Frame, Route
-from cgbackend.runtime.program import Sizes
 from cgbackend.runtime.staging import Column, Staging
+from cgbackend.runtime.steps import Sizes
 
 TOKENS = sympy.Symbol("num_tokens", integer=True, positive=True)
 REQS = sympy.Symbol("num_reqs", integer=True, positive=True)

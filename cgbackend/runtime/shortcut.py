@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cgbackend import _torch
 from cgbackend.runtime.padded import Call, PaddedFrame
-from cgbackend.runtime.program import Sizes, picker
+from cgbackend.runtime.steps import Sizes, picker
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Shortcut:
         found, structure = _torch.tree_flatten(result)
         if not all(id(leaf) in positions or leaf is None or type(leaf) in (bool, int, float, str) for leaf in found):
             return None
-        leaves = [(positions[id(leaf)], None) if id(leaf) in positions else (None, leaf) for leaf in found]
+        leaves = [(positions.get(id(leaf)), None if id(leaf) in positions else leaf) for leaf in found]
         tensors = picker(frame.tensors)
         return cls(frame, frame.read_sizes(args), tensors, _torch.tensor_checker(tensors(args)), structure, leaves)
 

@@ -19,6 +19,6 @@ def make_reader(sources: Sequence[str], frame_globals: dict[str, Any]) -> Callab
 
     results = [ast.unparse(visit(ast.parse(source, mode="eval").body)) for source in sources]
     lines = [f"    {name} = {text}\n" for text, name in names.items()]
-    scope = _torch.source_globals() | {"G": frame_globals}
+    scope: dict[str, Any] = _torch.source_globals() | {"G": frame_globals}
     exec(f"def read(L):\n{''.join(lines)}    return ({''.join(result + ', ' for result in results)})", scope)
     return scope["read"]
