@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cgbackend
 from cgbackend import Batch, Config, Runner
 from cgbackend.integrations.paged import PagedModel
-from examples.paging import Pages, Request, Span
+from examples.paging import Pages, Request, Span, multimodal_tensors
 
 PROMPTS = [
     "The capital of France is",
@@ -32,7 +33,7 @@ class Engine:
         max_step_tokens: int | None = None,
         **runner_options: Any,
     ) -> None:
-        self.pages = Pages(model, max_len)
+        self.model, self.pages = model, Pages(model, max_len)
         self.runner = Runner(model, config, model.inputs(self.pages.max_blocks), **runner_options)
         self.max_step_tokens = max_step_tokens or config.sizes[-1]
         self.max_running = min(config.max_num_seqs, self.max_step_tokens)
@@ -42,6 +43,8 @@ class Engine:
     def add(self, request: Request) -> None:
         if self.length(request) > self.pages.max_len:
             raise ValueError(f"a request needs {self.length(request)} positions, but max_len is {self.pages.max_len}")
+        if request.multimodal and not self.model.multimodal:
+            raise ValueError('a request has multimodal embeddings; make the PagedModel with multimodal="staged"')
         self.waiting.append(request)
 
     def length(self, request: Request) -> int:
@@ -79,7 +82,8 @@ class Engine:
         return spans
 
     def execute(self, spans: list[Span]) -> None:
-        logits = self.runner.run(batch_of(spans), **self.pages.tensors(spans))
+        tensors = self.pages.tensors(spans) | multimodal_tensors(spans)
+        logits = run(self.runner, self.model, spans, is_decode(spans), tensors)
         for span, token in zip(spans, logits.argmax(-1).tolist(), strict=True):
             request = span.request
             request.cached += len(span.tokens)
@@ -87,10 +91,14 @@ class Engine:
                 request.append(token)
 
 
-def batch_of(spans: list[Span], live_multimodal: bool = False) -> Batch:
-    # The last token of a prompt is no decode, though its counts look like one.
-    uniform = all(span.request.output and len(span.tokens) == len(spans[0].tokens) for span in spans)
-    return Batch(sum(len(span.tokens) for span in spans), len(spans), uniform, live_multimodal)
+def is_decode(spans: list[Span]) -> bool:
+    """The last token of a prompt is no decode, though its counts look like one."""
+    return all(span.request.output for span in spans)
+
+
+def run(runner: Runner, model: PagedModel, spans: list[Span], decode: bool, tensors: dict[str, Tensor]) -> Any:
+    live = model.multimodal == "live" and "multimodal" in tensors
+    return runner.run(Batch(len(tensors["input_ids"]), len(spans), decode, live), **tensors)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,7 +1,7 @@
 """What both example loops share: requests, their cache blocks, and the tensors of a step."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -18,8 +18,10 @@ class Request:
     arrival: int = 0
     """The step at which it comes in."""
     stop_tokens: Sequence[int] = ()
-    output: list[int] = field(default_factory=list)
+    multimodal: Mapping[int, Tensor] = field(default_factory=dict)
+    """By position in the prompt, embeddings that replace the tokens' own."""
     # Set by the loop that runs it:
+    output: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     cached: int = 0
     """How many of `tokens` have their keys in the cache."""
@@ -84,7 +86,7 @@ class Pages:
         self.free += request.blocks
 
     def tensors(self, spans: Sequence[Span]) -> dict[str, Tensor]:
-        """PagedModel's inputs, on the CPU. The logits are those of each span's last rows."""
+        """PagedModel's inputs, on the CPU. The logits are those of each span's last row."""
         model = self.model
         ids, positions, slots, rows, lengths = [], [], [], [], []
         for span in spans:
@@ -96,10 +98,6 @@ class Pages:
             rows.append(row)
             lengths.append(end)
         starts = [0, *itertools.accumulate(len(span.tokens) for span in spans)]
-        if count := model.logits_per_request:  # a shorter span repeats its first row
-            picked = torch.tensor([[max(a, i) for i in range(b - count, b)] for a, b in itertools.pairwise(starts)])
-        else:
-            picked = torch.tensor([end - 1 for end in starts[1:]])
         tensors = {
             "input_ids": torch.tensor(ids),
             "positions": torch.tensor(positions),
@@ -107,8 +105,18 @@ class Pages:
             "block_table": torch.stack(rows),
             "query_start_loc": torch.tensor(starts, dtype=torch.int32),
             "seq_lens": torch.tensor(lengths, dtype=torch.int32),
-            "logits_indices": picked,
+            "logits_indices": torch.tensor([end - 1 for end in starts[1:]]),
         }
         if model.dcp_size > 1:
             tensors["local_lens"] = local_lengths(tensors["seq_lens"], model.dcp_rank, model.dcp_size, model.interleave)
         return tensors
+
+
+def multimodal_tensors(spans: Sequence[Span], shift: int = 0) -> dict[str, Tensor]:
+    """The embeddings and their mask, or nothing for text. Row p of a span holds the request's token p + `shift`."""
+    if not any(span.request.multimodal for span in spans):
+        return {}
+    rows = [span.request.multimodal.get(span.start + shift + i) for span in spans for i in range(len(span.tokens))]
+    if not (found := [row for row in rows if row is not None]):
+        return {}
+    return {"multimodal": torch.stack(found), "multimodal_mask": torch.tensor([row is not None for row in rows])}
