@@ -15,7 +15,9 @@ import torch.multiprocessing
 
 # The server imports these once, and every rank is a fork of it.
 _CONTEXT = torch.multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "pytest", "cgbackend", "cgbackend.dispatch"])
+_CONTEXT.set_forkserver_preload(
+    ["tests.ranks_preload", "pytest", "cgbackend", "transformers.models.llama.modeling_llama"]
+)
 
 
 @dataclass
@@ -71,7 +73,7 @@ def run_ranks(fn, world_size, *args, timeout=60.0, group_timeout=None, check=Fal
 
 
 def _main(pipe, call, rank, world_size, store, timeout, group_timeout):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", TORCH_FR_BUFFER_SIZE="20000")  # gloo's own log
     torch.set_num_threads(1)
     try:
         fn, args = pickle.loads(call)
