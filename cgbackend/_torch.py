@@ -302,8 +302,20 @@ def python_side_effects() -> list[str]:
     """The Python objects that the frame being compiled changes."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
-    return [variable.source.name for variable in changed if variable.source is not None and not _is_new(variable)]
+    effects = InstructionTranslator.current_tx().output.side_effects
+    changed = [v for v in effects._get_modified_vars() if v.source is not None and not _is_new(v)]
+    return [v.source.name for v in changed if not _is_restored(v, effects.store_attr_mutations.get(v))]
+
+
+def _is_restored(variable: Any, stores: dict[str, Any] | None) -> bool:
+    """A plain object's attributes end as they began, as after a flag that is set for the length of a call."""
+    if not stores or type(variable).__name__ not in ("UserDefinedObjectVariable", "UnspecializedNNModuleVariable"):
+        return False
+    before = getattr(variable.value, "__dict__", {})
+    return all(
+        name in before and type(value).__name__ == "ConstantVariable" and value.value is before[name]
+        for name, value in stores.items()
+    )
 
 
 def _is_new(variable: Any) -> bool:
