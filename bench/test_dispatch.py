@@ -37,6 +37,7 @@ def test_dispatch(benchmark):
     benchmark(dispatch, BATCHES[slowest])
     benchmark.extra_info["microseconds"] = medians
     benchmark.extra_info["ratios"] = {"dispatch, microseconds": medians[slowest]}
+    benchmark.extra_info["targets"] = {"dispatch, microseconds": "<= 5"}
 
 
 def take_turns(rank, world_size):
@@ -62,3 +63,4 @@ def test_agree(benchmark):
     medians = {name: max(rank[name] for rank in ranks) for name in ranks[0]}
     benchmark.extra_info["microseconds"] = medians
     benchmark.extra_info["ratios"] = {"agree / bare all-reduce, 2 ranks": medians["agree"] / medians["bare all-reduce"]}
+    benchmark.extra_info["targets"] = {"agree / bare all-reduce, 2 ranks": "<= 1.3"}

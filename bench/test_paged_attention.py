@@ -73,4 +73,5 @@ def test_paged_decode(benchmark, where):
     benchmark.extra_info["calls a round"] = CALLS
     benchmark.extra_info["GB/s"] = rates
     label = f"paged decode / copy bandwidth, {num_reqs} x {seq_len} tokens, {where}"
-    benchmark.extra_info["ratios"] = {label: rates["attention"] / rates["copy"]}
+    benchmark.extra_info["ratios"] = {label: rates["attention"] / rates["copy"]} if where == "cuda" else {}
+    benchmark.extra_info["targets"] = {label: ">= 0.7"}
