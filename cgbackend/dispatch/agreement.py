@@ -2,7 +2,7 @@
 
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -15,7 +15,7 @@ MAX_PASSES = 16
 
 # A rank's row is a header (its number of passes and their dispatchers' digests) and then one entry per pass.
 # Its width is fixed, so that ranks which disagree on anything still meet in the same collective.
-_ENTRY = struct.Struct("<qq???")  # a Shape, then full_ready
+_ENTRY = struct.Struct("<qq??I")  # a Shape, then full_ready
 _HEADER_WIDTH = 1 + 8 * MAX_PASSES
 _WIDTH = _HEADER_WIDTH + _ENTRY.size * MAX_PASSES
 _FAILED = 255  # in place of the number of passes
@@ -23,7 +23,7 @@ _FAILED = 255  # in place of the number of passes
 _CHANNELS: "weakref.WeakKeyDictionary[dist.ProcessGroup, Channel]" = weakref.WeakKeyDictionary()
 
 
-def agree(passes: Sequence[tuple[Dispatcher, Batch]], group: "dist.ProcessGroup | None" = None) -> list[Plan]:
+def agree(passes: Iterable[tuple[Dispatcher, Batch]], group: "dist.ProcessGroup | None" = None) -> list[Plan]:
     """This rank's Plan for each pass of a step. Every rank of the CPU group calls it once a step, even when idle.
 
     A bad Batch on any rank, or a difference in settings or in the number of passes, raises ValueError on all
@@ -58,14 +58,24 @@ def agree(passes: Sequence[tuple[Dispatcher, Batch]], group: "dist.ProcessGroup 
 
     plans, offset = [], _HEADER_WIDTH
     for dispatcher, batch in passes:
-        shapes, full_ready = [], True
+        shapes, captures = [], set()
         for start in starts:
             entry = _ENTRY.unpack_from(rows, start + offset)
             shapes.append(entry[:4])
-            full_ready &= entry[4]
-        plans.append(dispatcher.rank_plan(batch, shapes, full_ready))
+            captures.add(entry[4])
+        plans.append(dispatcher.rank_plan(batch, shapes, len(captures) == 1 and 0 not in captures))
         offset += _ENTRY.size
     return plans
+
+
+def abandon(error: Exception, group: "dist.ProcessGroup") -> None:
+    """Take this rank's turn in `agree` only to make all ranks raise, so that none waits for it."""
+
+    def passes() -> Iterator[tuple[Dispatcher, Batch]]:
+        yield from ()
+        raise error
+
+    agree(passes(), group)
 
 
 def _encode(passes: Sequence[tuple[Dispatcher, Batch]]) -> tuple[bytes, bytes]:

@@ -41,8 +41,10 @@ class Dispatcher:
         self.support = support
         self.dcp_capturable = bool(dcp_capturable)
         self.mode, downgrade = rules.resolve_mode(config, support, dcp_capturable)
-        self.full_ready: Callable[[Hashable], bool] | None = None
-        """Asked by `agree`, with the batch's variant: False from any rank rules out FULL on all of them."""
+        self.full_ready: Callable[[Hashable], int] | None = None
+        """Asked by `agree`, with the batch's variant: which capture this rank's FULL graphs are from, or 0 for none.
+        FULL needs one answer from all ranks, and not 0."""
+        self.not_ready_reason = rules.RANK_NOT_READY
 
         self._route = rules.ROUTES[self.mode]
         # Where the mode gives every batch the same answer, or a downgrade took FULL away, that is the reason.
@@ -111,7 +113,7 @@ class Dispatcher:
     def rank_plan(self, batch: Batch, shapes: Sequence[Shape], full_ready: bool) -> Plan:
         """The Plan of the rank that holds `batch`, given the shapes of all ranks, its own included."""
         num_tokens = num_reqs = 0
-        ruled_out = None if full_ready else rules.RANK_NOT_READY
+        ruled_out = None if full_ready else self.not_ready_reason
         query_lens = set()  # 0 for a batch that is not uniform
         for tokens, reqs, uniform, live_multimodal in shapes:
             if tokens:

@@ -236,10 +236,14 @@ class PaddedFrame(Frame):
             entry = variant.store.entry(variant.held(args), route.key)
             if plan.mode is FULL and (self.collective or (entry.graphs and entry.graphs.is_stale())):
                 entry.drop()  # ranks must replay the graphs of one capture, so each takes part in this one
-            if entry.graphs is None and 0 < needed <= self.config.max_graphs:
-                if self.engine.needs_warm_up or any(step.foreign for step in variant.program.steps):
-                    with self.without_effect(args):
-                        self.call_uncaptured(args, sizes, route)
+            missing = entry.graphs is None and 0 < needed <= self.config.max_graphs
+            # A warm-up sends the collectives, so there it must not depend on which graphs this rank still has.
+            if (missing or self.collective) and (
+                self.engine.needs_warm_up or any(step.foreign for step in variant.program.steps)
+            ):
+                with self.without_effect(args):
+                    self.call_uncaptured(args, sizes, route)
+            if missing:
                 entry.warm, entry.failure = True, None
                 try:
                     self.capture(variant, entry, args, sizes, route)

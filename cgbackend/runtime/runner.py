@@ -18,6 +18,7 @@ from torch import Tensor
 from cgbackend import _torch, registry
 from cgbackend.config import Config
 from cgbackend.dispatch import Batch, Dispatcher, Plan, agree
+from cgbackend.dispatch.agreement import abandon
 from cgbackend.dispatch.rules import FULL, NONE
 from cgbackend.modes import AttentionSupport
 from cgbackend.replay import engine_for
@@ -73,8 +74,9 @@ class Runner:
         self._model = TracedModel(model, self.config, self._staging, skip_guards)
         self._lock = threading.RLock()
         self._verdicts: dict[Hashable, tuple[PaddedFrame | None, str | None]] = {}
-        self._together: dict[Hashable, list[tuple[PaddedFrame, Call, store.Entry]]] = {}
-        """For each variant, the FULL graphs with collectives that all ranks captured together."""
+        self._together: dict[Hashable, tuple[int, list[tuple[PaddedFrame, Call, store.Entry]]]] = {}
+        """For each variant, the number of the capture that all ranks made together, and its FULL graphs."""
+        self._capture_numbers = itertools.count(1)
 
     @functools.cached_property
     def dispatcher(self) -> Dispatcher:
@@ -83,9 +85,12 @@ class Runner:
             frame, _ = next(iter(self._verdicts.values()), None) or self._verdict(None)
         support = frame.support if frame else AttentionSupport.ALWAYS
         dispatcher = Dispatcher(self.config, support, dcp_capturable=self.config.capture_collectives)
-        if frame and frame.collective and self.config.capture_collectives:
+        if frame and frame.blocker:
+            counters.note(*frame.blocker)
+            dispatcher.full_ready, dispatcher.not_ready_reason = lambda variant: 0, frame.blocker[0]
+        elif frame and frame.collective:
             runner = weakref.ref(self)
-            dispatcher.full_ready = lambda variant: (alive := runner()) is not None and alive._full_ready(variant)
+            dispatcher.full_ready = lambda variant: alive._full_ready(variant) if (alive := runner()) else 0
         return dispatcher
 
     def run(self, batch: Batch | Plan, /, **tensors: Any) -> Any:
@@ -93,8 +98,13 @@ class Runner:
         if not isinstance(batch, Batch | Plan):
             raise TypeError(f"run takes a Batch or a Plan first; got {type(batch).__name__}")
         plan, batch = (batch, batch.batch) if isinstance(batch, Plan) else (None, batch)
-        batch.check(self.config.max_num_seqs)
-        live = self._staging.check(batch, tensors)
+        try:
+            batch.check(self.config.max_num_seqs)
+            live = self._staging.check(batch, tensors)
+        except (TypeError, ValueError) as error:
+            if plan is None and self._group is not None:
+                abandon(error, self._group)
+            raise
         with self._lock:
             frame, unsafe = self._verdicts.get(batch.variant) or self._verdict(batch.variant)
             plan = self._plan(batch, frame) if plan is None else self._checked(plan)
@@ -156,6 +166,8 @@ class Runner:
         return _torch.tree_map_only(Tensor, owned, result)
 
     def _filler_call(self, plan: Plan) -> Call:
+        if self._group is not None:  # every rank traces and captures the same sizes
+            plan = dataclasses.replace(plan, tokens_across_ranks=(plan.num_tokens,) * self._group.size())
         views = self._staging.views(plan.num_tokens, plan.num_reqs)
         self._staging.stage(views, {}, 0)
         return Call(plan, ForwardContext(plan, views | dict.fromkeys(self._staging.live)), (0, 0))
@@ -181,7 +193,10 @@ class Runner:
         start, before = time.perf_counter(), counters.COUNTERS.captures
         with self._lock:
             frame, unsafe = self._verdicts.get(variant) or self._verdict(variant)
+            if self._group is not None and frame and frame.collective:
+                agree([(self.dispatcher, Batch(0, 0))], self._group)  # with other sizes, the warm-ups would not match
             self._together.pop(variant, None)
+            number = next(self._capture_numbers)
             plans = [] if unsafe or frame is None else self._plans_ahead(frame, variant)
             together = []
             console = Console(stderr=True)
@@ -196,7 +211,7 @@ class Runner:
                             entry = found.frame.capture_ahead(call, found.inputs)
                         if entry is not None and plan.mode is FULL:
                             together.append((found.frame, call, entry))
-            self._together[variant] = together
+            self._together[variant] = number, together
         graphs, pool_bytes = counters.COUNTERS.captures - before, engine_for(self._device).pool_bytes()
         report = CaptureReport(
             graphs, time.perf_counter() - start, pool_bytes, unsafe and f"{reasons.EXACT_SIZES}: {unsafe}"
@@ -218,24 +233,24 @@ class Runner:
             plans.append(Plan(NONE, size, batch.num_reqs, "compiling", batch))
         return [dataclasses.replace(plan, num_reqs=plan.num_tokens) for plan in plans] if frame.tied else plans
 
-    def _full_ready(self, variant: Hashable) -> bool:
-        """Every graph with collectives is still there, and the model's storage is where those graphs expect it."""
+    def _full_ready(self, variant: Hashable) -> int:
+        """The capture's number, if its graphs are all there and the model's storage is where they expect it."""
         with self._lock, engine_for(self._device).lock:
             store.collect()
-            together = self._together.get(variant)
+            number, together = self._together.get(variant, (0, []))
             if not together or not all(entry.graphs for _, _, entry in together):
-                return False
+                return 0
             for frame, (call, entry) in {frame: (call, entry) for frame, call, entry in together}.items():
                 with self._model.context(call):
                     args = self._model.read_inputs(frame, call.context)
                     if args is None or not frame.still_holds(entry, args):
-                        return False
-            return True
+                        return 0
+            return number
 
 
 def _exact(plan: Plan, reason: str, detail: str) -> Plan:
     batch = plan.batch
-    if plan.tokens_across_ranks is not None and (plan.mode is not NONE or not batch.num_tokens):
+    if plan.tokens_across_ranks is not None:  # even under NONE, where an idle rank alone would have filler
         raise ValueError(f"ranks must pad to one size, but this model cannot be padded: {detail}") from None
     counters.note(reason, detail)
     counters.count_reason(reason)
