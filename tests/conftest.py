@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -5,6 +7,9 @@ from hypothesis import HealthCheck, settings
 import cgbackend
 from cgbackend.replay.cpu import CPUEngine
 from cgbackend.runtime import reasons
+
+# pytest gives handlers to loggers that do not propagate, and torch takes a handler here as a request for costly traces.
+logging.getLogger("torch.__trace").propagate = True
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")

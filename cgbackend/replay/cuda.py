@@ -25,7 +25,8 @@ class CUDAEngine(Engine):
         with torch.cuda.device(self.device):
             if self.pin is None:  # capturing into a pool whose graphs have all died is an error
                 self.pool = torch.cuda.graph_pool_handle()
-                with self._capturing() as pin:
+                # The first graph makes the generator's capture state, which every later graph writes in its own mode.
+                with _torch.inference_mode(False), self._capturing() as pin:
                     pass
                 self.pin = pin
             guard = Guard(self.device, collectives)

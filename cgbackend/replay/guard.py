@@ -56,8 +56,11 @@ class Guard(_torch.OpMode):
         inputs = tensors_in((args, kwargs))
         if name == "aten::lift_fresh" and self.device.type == "cuda" and inputs[0].is_cuda:
             raise CaptureError("torch.tensor() copies from the host")
-        target = kwargs.get("device") or (inputs[0].device if inputs else torch.device("cpu"))
-        if not op.is_view and {torch.device(target).type, *(t.device.type for t in inputs)} != {self.device.type}:
+        # A Python number in an op's arguments becomes a 0-d CPU tensor. Like the number, it is frozen.
+        devices = {t.device.type for t in inputs if t.dim() or not t.is_cpu or t.untyped_storage() not in self.own}
+        if name != "aten::scalar_tensor" and (kwargs.get("device") or not inputs):
+            devices.add(torch.device(kwargs.get("device") or "cpu").type)
+        if not op.is_view and devices - {self.device.type}:
             raise CaptureError(f"{name} works on another device than {self.device}")
         if name != "aten::lift_fresh":
             self.note(inputs, _torch.written_tensors(op, args, kwargs))

@@ -179,7 +179,7 @@ class Frame:
         if route.mode is not NONE:
             engine = self.engine
             if engine.unavailable():
-                reason, route.padded = reasons.NESTED, None
+                reason = reasons.NESTED
             else:
                 variant = self.variant(route.mode, route.whole, args)
                 with engine.lock:

@@ -148,7 +148,9 @@ class PaddedFrame(Frame):
             if mode is FULL
             else plan.num_tokens
         )
-        return Route(mode, reason, call.real[0], plan.num_tokens, key, copy=call.copy)
+        # A graph that runs at exact sizes has no padded pieces to share with PIECEWISE.
+        whole = mode is FULL and self.unsafe is not None
+        return Route(mode, reason, call.real[0], plan.num_tokens, key, whole=whole, copy=call.copy)
 
     def __call__(self, call: Call, args: Sequence[Any]) -> list[Any]:
         if call.stop:
