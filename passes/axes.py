@@ -26,12 +26,17 @@ class TokenAxes:
 
 
 def find_token_axes(trace: Trace) -> TokenAxes:
-    """From the first attention's query, or else from the first tensor that changes with each call."""
+    """From the first attention's query, or else the first lookup, or else the first tensor that changes each call."""
     for node in trace.nodes:
         about = facts(node)
         spec = facts(node.all_input_nodes[0]).spec if node.all_input_nodes else None
         if about.kind is Kind.ATTENTION and spec is not None and len(spec.shape) >= 3 and _takes_query_first(node):
             return TokenAxes(spec.shape[0] if len(spec.shape) > 3 else 1, spec.shape[-2])
+    # Where attention is spelled out in matrix products, the only input that varies in decode is the context's mask.
+    for node in trace.nodes:
+        about = facts(node)
+        if about.spec is not None and about.probe is not None and "aten::embedding" in about.probe.names:
+            return _axes_of(about.spec)
     written = trace.written_roots()
     specs = [facts(item.node).spec for item in trace.inputs if not item.static and item.node not in written]
     candidates = [spec for spec in specs if spec is not None and spec.shape]
