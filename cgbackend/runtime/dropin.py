@@ -9,7 +9,7 @@ from cgbackend.dispatch.sizes import pad_tokens
 from cgbackend.passes.axes import find_token_axes
 from cgbackend.passes.padding import Proof, prove
 from cgbackend.passes.shapes import evaluator, symbols_in
-from cgbackend.passes.trace import Trace, facts
+from cgbackend.passes.trace import Trace, facts, node_symbols
 from cgbackend.runtime import counters, reasons
 from cgbackend.runtime.frame import Fallback, Frame, Route
 from cgbackend.runtime.steps import Sizes, picker
@@ -34,7 +34,11 @@ class DropIn(Frame):
         held = (item for index, item in enumerate(trace.inputs) if item.static or index in self.written)
         specs = [spec for item in held if (spec := facts(item.node).spec)]
         explained = axes.symbols.union(symbols_in(size for spec in specs for size in (*spec.shape, *spec.strides)))
-        self.loose = picker([index for index, symbol in enumerate(self.symbols) if symbol not in explained])
+        # A Python counter that only passes through, such as a sliding cache's length, leaves every launch the same.
+        used = set(symbols_in(s for i in trace.inputs if (t := facts(i.node).spec) for s in (*t.shape, *t.strides)))
+        used.update(*map(node_symbols, trace.nodes))
+        self.full_key = picker([index for index, symbol in enumerate(self.symbols) if symbol in used])
+        self.loose = picker([index for index, symbol in enumerate(self.symbols) if symbol in used - explained])
         self.last_loose: Sizes = ()
 
     def prove(self, trace: Trace) -> Proof:
@@ -52,7 +56,7 @@ class DropIn(Frame):
                     if loose != last:
                         raise Fallback(reasons.GROWING)
                     tokens = plan.batch.num_tokens
-                    return self.run(args, sizes, Route(FULL, None, tokens, tokens, sizes, whole=True))
+                    return self.run(args, sizes, Route(FULL, None, tokens, tokens, self.full_key(sizes), whole=True))
                 except Fallback as closed:
                     plan = self.dispatcher.without_full(plan.batch, str(closed))
             tokens, reason = plan.batch.num_tokens, plan.reason
