@@ -43,7 +43,7 @@ def explain(file: TextIO | None = None) -> None:
         say(NEVER_CALLED, "bold red")
         return
     say("Steps: " + ", ".join(f"{count} {mode}" for mode, count in now.steps.items()), "bold")
-    say(f"Compiled {now.compiles} pieces for {now.traces} traced graphs.")
+    say(f"Traced graphs: {now.traces}. Distinct pieces compiled: {now.compiles}.")
     say(
         f"Graph memory: {now.pool_bytes / 2**20:.1f} MiB for {now.live_graphs} live graphs, of {now.captures} captured."
     )
@@ -62,7 +62,7 @@ def explain(file: TextIO | None = None) -> None:
             say(f"Captured as {mode} at {', '.join(map(str, sorted(sizes)))} tokens")
 
     for reason, count in now.reasons.most_common():
-        say(f"\nFallback, {count} times: {reason}", "bold")
+        say(f"\nFallback ({count}x): {reason}", "bold")
         if totals.details.get(reason):
             say(f"  Where: {totals.details[reason]}")
         say(f"  Fix: {reasons.FIXES.get(reason, reasons.DEFAULT_FIX)}")

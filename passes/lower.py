@@ -1,6 +1,7 @@
 """Dynamo's graph -> a Trace. Nothing in the result refers to Dynamo's tensors, fake or real."""
 
 import operator
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -315,4 +316,7 @@ def _runner(node: fx.Node, args: Any, kwargs: Any, scope: tuple[tuple[Any, ...],
 def _source_line(node: fx.Node) -> str:
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
     users = [frame for frame in frames if not re.search(r"[/\\](torch|cgbackend)[/\\](?!tests|examples)", frame[0])]
-    return ":".join((users or frames)[-1]) if frames else ""
+    if not frames:
+        return ""
+    path, line = (users or frames)[-1]
+    return f"{path.rpartition('site-packages' + os.sep)[2].removeprefix(os.getcwd() + os.sep)}:{line}"

@@ -42,12 +42,13 @@ def test_cuts_sizes_waste_memory_and_fallbacks(explained):
     text = explained()
     line = inspect.getsourcelines(centered)[1] + 2
     (cut,) = (row for row in text.splitlines() if padding.MIXES in row)
-    assert f"`mean` at {__file__}:{line}" in cut
+    assert "`mean` at " in cut
+    assert f"test_explain.py:{line} " in cut
     assert "Steps: 0 FULL, 3 PIECEWISE, 3 NONE" in text
     assert "Captured as PIECEWISE at 8, 16 tokens" in text
     assert "Padding waste: 8 of 32" in text
     assert "4 live graphs" in text
-    assert "Fallback, 1 times: more tokens than the largest size\n  Fix: Raise max_cudagraph_capture_size" in text
+    assert "Fallback (1x): more tokens than the largest size\n  Fix: Raise max_cudagraph_capture_size" in text
     assert reasons.FIXES[reasons.WARM_UP] in text
     del weight
 
