@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import fx
 
 from cgbackend.passes.build import insert
-from cgbackend.passes.trace import BOUNDARIES, Trace, facts, redirect, update
+from cgbackend.passes.trace import BOUNDARIES, Kind, Trace, facts, redirect, update
 
 
 def merge_inputs(trace: Trace, groups: Sequence[Sequence[int]]) -> None:
@@ -32,11 +32,13 @@ def localize_writes(trace: Trace) -> None:
         about = facts(node)
         if about.kind in BOUNDARIES:
             last_boundary = order[node]
-        for target in about.writes:
+        for target in dict.fromkeys(about.writes):
             root = facts(target).root
             probe = facts(root).probe
             if root.op == "placeholder" or facts(root).spec is None or not root.all_input_nodes:
                 continue
+            if probe is None and facts(root).kind in (Kind.DECLARED, Kind.UNDECLARED):
+                continue  # with no schema to say otherwise, the op may have returned its own state
             # A copy such as `contiguous()` might be skipped on a piece's buffers, and the write would reach its source.
             may_alias = probe is not None and "aten::clone" in probe.names and root.target != "clone"
             unseen = target is root and not any(

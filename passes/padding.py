@@ -64,13 +64,14 @@ def prove(
     for node in trace.graph.nodes:
         about, source = facts(node), next(iter(node.all_input_nodes), None)
         operands = [arg for arg in node.all_input_nodes if facts(arg).spec is not None]
-        layout = None
+        layout, foreign = None, about.kind in (Kind.DECLARED, Kind.UNDECLARED)
+        reads_context = foreign and tokens is not None  # it may find padded tensors for itself, whatever it is given
         if node.target is operator.getitem and source in results and isinstance(node.args[1], int):
             layout = results[source][node.args[1]]
-        elif node.op != "placeholder" and not padded.isdisjoint(node_symbols(node)):
+        elif node.op != "placeholder" and (reads_context or not padded.isdisjoint(node_symbols(node))):
             given = tuple(proof.layouts.get(arg) for arg in operands)
-            picked = _picked_by(node, step_inputs) if tokens is not None else None
-            key = (about.probe or node, about.kind, given, picked is not None)
+            picked = _picked_by(node, step_inputs, tokens) if tokens is not None else None
+            key = (node if foreign else about.probe or node, about.kind, given, picked is not None)
             if key not in judged:
                 try:
                     judged[key] = _judge(node, given, padded, tokens if picked is not None else None)
@@ -85,8 +86,7 @@ def prove(
                 results[node] = verdict
             else:
                 layout = verdict[0]
-            if picked and given[0] is not None and any(rows and rows.symbol == tokens for rows in given[0]):
-                proof.row_indices.update(picked)
+            proof.row_indices.update(picked or ())
         if about.spec is not None and (layout := layout or _default(about.spec.shape, padded)) is not None:
             proof.layouts[node] = layout
     return proof
@@ -97,23 +97,38 @@ def _writes_input(node: fx.Node, step_inputs: Collection[fx.Node]) -> bool:
     return any(root.op == "placeholder" and root not in step_inputs for root in roots)
 
 
-def _picked_by(node: fx.Node, step_inputs: Mapping[fx.Node, bool]) -> list[fx.Node] | None:
-    """For `table[index]`: the declared inputs to wrap, if the caller's own index picks the rows, and else None."""
+def _picked_by(node: fx.Node, step_inputs: Mapping[fx.Node, bool], tokens: sympy.Symbol) -> list[fx.Node] | None:
+    """For `hidden[index]`: the declared inputs to wrap, if the caller's own index picks token rows, and else None."""
     probe = facts(node).probe
     if probe is None or len(node.all_input_nodes) != 2:
         return None
-    if not any(rules.rule_for(call.op, call.name) in rules.LOOKUPS for call in probe.calls):
+    lookups = [rule(call) for call in probe.calls if (rule := rules.rule_for(call.op, call.name)) in rules.LOOKUPS]
+    if len(lookups) != 1 or len(lookups[0]) != 2:
         return None
-    index, derived = node.all_input_nodes[1], False
+    (table, dims), _ = lookups[0]
+    if [size for size, to in zip(table.shape, dims, strict=True) if to is None] != [tokens]:
+        return None
+    index = node.all_input_nodes[0 if probe.calls[-1].name == "aten::embedding" else 1]
+    steps: list[Call] = []
+    shared = len(index.users) > 1
     while len(index.all_input_nodes) == 1 and (step := facts(index).probe) is not None:
-        derived |= any(not call.op.is_view and call.name != "aten::_to_copy" for call in step.calls)
+        steps = [call for call in step.calls if call.name != "aten::_to_copy"] + steps
         index = index.all_input_nodes[0]
+        shared |= len(index.users) > 1
     spec = facts(index).spec
     if index not in step_inputs or spec is None or spec.dtype.is_floating_point:
         return None
-    if step_inputs[index]:  # as in `hidden[offsets[1:] - 1]`
-        return []
-    return [index] if not derived and len(index.users) == 1 else None
+    if step_inputs[index]:
+        return [] if _gives_last_tokens(steps) else None
+    return [index] if not shared and all(call.op.is_view for call in steps) else None
+
+
+def _gives_last_tokens(steps: Sequence[Call]) -> bool:
+    """`offsets[1:] - 1`. Any other index made from offsets may be negative, or lie past the end for a filler request."""
+    sign = {"aten::sub": -1, "aten::add": 1}
+    starts = [call.args["start"] for call in steps if call.name == "aten::slice"]
+    added = [(sign[call.name] * call.args["alpha"], call.args["other"]) for call in steps if call.name in sign]
+    return len(steps) == 2 and starts == [1] and added in ([(-1, 1)], [(1, -1)])
 
 
 def _default(shape: Iterable[Size], padded: frozenset[sympy.Symbol]) -> Layout | None:
@@ -167,7 +182,7 @@ def _declared_results(node: fx.Node, given: Sequence[Layout], padded: frozenset[
         for size, rows in zip(spec.shape, layout, strict=True)
     }
     seen |= {symbol: Rows(symbol) for symbol in padded}
-    items = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+    items = {user.args[1]: user for user in node.users if user.target is operator.getitem and type(user.args[1]) is int}
     nodes = [node] if facts(node).spec else [items.get(i) for i in range(1 + max(map(int, items), default=-1))]  # type: ignore[arg-type]
     results: list[Layout | None] = []
     for spec in (item and facts(item).spec for item in nodes):

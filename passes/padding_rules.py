@@ -136,9 +136,9 @@ def convolution(call: Call) -> Wiring:
 
 
 def attention(call: Call) -> Wiring:
-    """Only the batch axis passes."""
+    """Only batch axes pass: those before the heads, or the first of three."""
     rank = _rank(call)
-    return [_broadcast(value, rank, range(max(rank - 3, 1), rank)) for value in tensors(call)]
+    return [_broadcast(value, rank, range(rank - (3 if rank > 3 else 2), rank)) for value in tensors(call)]
 
 
 def _dim(call: Call) -> Any:
