@@ -175,10 +175,12 @@ class _Lowering:
         elif old.target is operator.getitem and isinstance(self.fakes[args[0]], list | tuple):
             return self.add_item(node, args[0], args[1])
         elif not _tensors(value) and not self.tensor_args(node) and not _is_foreign(old):
-            if not isinstance(value, _SCALARS) and old.target not in _torch.host_calls():
+            # Arithmetic on sizes may give a plain number, as `not (a == b)` does.
+            is_scalar = isinstance(value, _SCALARS) or getattr(old.target, "__module__", None) in ("_operator", "math")
+            if not is_scalar and old.target not in _torch.host_calls():
                 raise Unsupported("the graph calls something that is not a tensor op", describe(node))
             # A scalar that nothing uses may go. One that came from a tensor has marked its source already.
-            update(node, kind=Kind.PLAIN if isinstance(value, _SCALARS) else Kind.HOST)
+            update(node, kind=Kind.PLAIN if is_scalar else Kind.HOST)
         else:
             self.in_inference.add(self.inference_depth > 0)
             return self.add_op(old, node)
