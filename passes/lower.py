@@ -157,8 +157,6 @@ class _Lowering:
         value = _torch.example(old)
         if isinstance(value, torch.SymInt) and not _is_foreign(old) and (scalar := self.scalar(value)) is not None:
             return scalar
-        if old.target is operator.not_ and type(value) is bool:  # of a condition on sizes, which Dynamo now guards
-            return value
         args: Any
         args, kwargs = fx.node.map_arg((old.args, old.kwargs), self.new.__getitem__)
         if old.target is operator.getitem and isinstance(args[0], tuple):  # of a shape
