@@ -1,0 +1,69 @@
+"""Run `generate()` on a model and on its uncompiled twin, and see what each step did."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from transformers import Cache
+
+import cgbackend
+
+
+def prompts(length, batch=1, padding=0, device="cpu"):
+    """Random tokens. The first row has `padding` filler tokens on its left."""
+    ids = torch.randint(2, 256, (batch, length))
+    ids[0, :padding] = 0
+    return {"input_ids": ids.to(device), "attention_mask": (ids != 0).long().to(device)}
+
+
+@dataclass
+class Steps:
+    """The mode of each forward call. With graph breaks it is the weakest of the call's graphs."""
+
+    modes: list
+    graphs: list
+
+    @property
+    def prefill(self):
+        return self.modes[0]
+
+    @property
+    def decode(self):
+        return Counter(self.modes[1:])
+
+
+def generate_both(model, plain, inputs, tolerance=1e-4, **settings):
+    """Asserts equal tokens, logits and cache. Returns the Steps of `model`."""
+    seen = [Counter(cgbackend.stats().steps)]
+
+    def watch(ids, scores):
+        seen.append(Counter(cgbackend.stats().steps))
+        return scores
+
+    settings = {"max_new_tokens": 6, "do_sample": False} | settings
+    settings |= {"return_dict_in_generate": True, "output_logits": True}
+    with torch.random.fork_rng():
+        expected = plain.generate(**inputs, **settings | {"disable_compile": True, "compile_config": None})
+    actual = model.generate(**inputs, **settings, logits_processor=[watch])
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=tolerance, rtol=tolerance)
+    assert type(cache_of(actual)) is type(cache_of(expected))
+    torch.testing.assert_close(state(cache_of(actual)), state(cache_of(expected)), atol=tolerance, rtol=tolerance)
+    ran = [after - before for before, after in itertools.pairwise(seen)]
+    weakest = [next((mode for mode in ("NONE", "PIECEWISE", "FULL") if counts[mode]), "uncompiled") for counts in ran]
+    return Steps(weakest, [counts.total() for counts in ran])
+
+
+def cache_of(result):
+    return next((value for value in result.values() if isinstance(value, Cache)), None)
+
+
+def state(cache):
+    """Each layer's keys, values, recurrent states and length."""
+    if cache is None:
+        return []
+    if hasattr(cache, "self_attention_cache"):
+        return [state(cache.self_attention_cache), state(cache.cross_attention_cache)]
+    names = ("keys", "values", "conv_states", "recurrent_states", "cumulative_length")
+    return [{name: getattr(layer, name, None) for name in names} for layer in cache.layers]

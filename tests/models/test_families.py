@@ -1,0 +1,74 @@
+"""Each family under `model.compile`, through both caches. With `-s`, each test prints its row of docs/models.md."""
+
+import functools
+
+import pytest
+import torch
+
+import cgbackend
+from cgbackend.passes.trace import Kind
+from cgbackend.runtime import reasons
+from tests.models.compare import generate_both, prompts
+from tests.models.families import FAMILIES
+
+SAMPLE = ("gpt2", "mistral", "qwen3_moe", "lfm2", "bart")
+NEW_TOKENS = 12
+OWN_EXPERT_OP = reasons.BLOCKERS[Kind.UNDECLARED]
+
+
+def usual(steps):
+    """The mode of most decode steps."""
+    mode, count = steps.decode.most_common(1)[0]
+    return mode if count > steps.decode.total() / 2 else "mixed"
+
+
+def mark_lengths(model, monkeypatch):
+    """Dynamo would find the lengths dynamic by itself, at the price of two more traces for each family."""
+    prepare = model.prepare_inputs_for_generation
+
+    @functools.wraps(prepare)
+    def marking(*args, **kwargs):
+        inputs = prepare(*args, **kwargs)
+        for value in inputs.values():
+            if isinstance(value, torch.Tensor) and value.ndim > 1:
+                torch._dynamo.maybe_mark_dynamic(value, value.ndim - 1)
+            for layer in getattr(getattr(value, "self_attention_cache", value), "layers", ()):
+                if getattr(layer, "keys", None) is not None:
+                    torch._dynamo.maybe_mark_dynamic(layer.keys, 2)
+                    torch._dynamo.maybe_mark_dynamic(layer.values, 2)
+        return inputs
+
+    monkeypatch.setattr(model, "prepare_inputs_for_generation", marking)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.slow) for name in FAMILIES]
+)
+def test_family_equals_eager(name, device, monkeypatch):
+    family = FAMILIES[name]
+    model = family.build(device)
+    # Flex attention outside a graph calls Inductor by itself, so its reference is SDPA.
+    plain = family.build(device, **({"attn_implementation": "sdpa"} if family.kind == "flex attention" else {}))
+    model.compile(backend="cgbackend", options={"compiler": "eager"})
+
+    def run(length, **settings):
+        inputs = prompts(length, batch=2, padding=2, device=device)
+        return generate_both(model, plain, inputs, max_new_tokens=NEW_TOKENS, disable_compile=True, **settings)
+
+    static = run(6, cache_implementation="static")
+    torch.compiler.reset()
+    mark_lengths(model, monkeypatch)
+    run(7)
+    default = run(6)  # replays the same graphs, with two rows of filler
+
+    causes = sorted(set(cgbackend.stats().reasons) - {reasons.WARM_UP, reasons.GROWING})
+    cells = [f"`{name}`", family.kind, default.prefill, usual(default), usual(static), "; ".join(causes)]
+    print(f"\n| {' | '.join(cells)} |")
+    if family.kind == "flex attention":  # the graph breaks where its mask is made, and some of the parts never replay
+        assert default.decode.total() < cgbackend.stats().steps["PIECEWISE"]
+        assert usual(static) in ("PIECEWISE", "FULL")
+    else:
+        assert (default.prefill, usual(default)) == ("PIECEWISE", "PIECEWISE")
+        assert set(default.graphs) == {1}
+        assert (usual(static), causes) in (("FULL", []), ("PIECEWISE", [OWN_EXPERT_OP]))
+        assert usual(static) == "FULL" or model.config._experts_implementation != "eager"
