@@ -289,6 +289,8 @@ def size_facts(mode: FakeTensorMode) -> tuple[list[sympy.Basic], dict[sympy.Symb
     for symbol, bounds in env.var_to_range.items():
         if symbol in hints and symbol not in env.replacements and isinstance(bounds.upper, sympy.Integer):
             conditions.append(sympy.Le(symbol, bounds.upper))
+        if symbol in hints and symbol not in env.replacements and bounds.lower == 2:  # assumed without a guard
+            conditions.append(sympy.Ge(symbol, 2))
     return conditions, hints
 
 
@@ -351,6 +353,11 @@ def dynamo_settings(**changes: Any) -> Callable[[], Callable[[], None]]:
 def sizes_may_be_one(enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
     """Trace so that one graph serves an axis of length 1 too."""
     return fx.experimental._config.patch(backed_size_oblivious=enabled)  # type: ignore[attr-defined]
+
+
+def sizes_may_be_one_setting() -> Callable[[], Callable[[], None]]:
+    """`sizes_may_be_one` in the form of `dynamo_settings`."""
+    return fx.experimental._config._make_closure_patcher(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def guard_against_length_one(gm: fx.GraphModule) -> None:

@@ -83,7 +83,7 @@ class _Lowering:
         self.add_inputs(example_inputs, hints)
         trace.hints = {symbol: int(hints[symbol]) for symbol in trace.symbols}
         conditions = [substitute(condition, self.renames) for condition in conditions]
-        trace.conditions = [c for c in conditions if c.free_symbols and c.free_symbols <= trace.symbols.keys()]
+        trace.conditions = [c for c in conditions if not c.free_symbols.isdisjoint(trace.symbols)]
         for node in self.gm.graph.nodes:
             if node.op == "output":
                 self.add_outputs(node.args[0])

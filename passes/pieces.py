@@ -102,7 +102,8 @@ def make_piece(
     """The piece, and the trace's symbols in the order of its own."""
     sizes = [size for spec in inputs.values() if spec for size in (*spec.shape, *spec.strides)]
     symbols = symbols_in(sizes + [leaf.expr for node in nodes for leaf in leaves(node) if isinstance(leaf, Sym)])
-    names = {symbol: sympy.Symbol(f"n{index}", integer=True, positive=True) for index, symbol in enumerate(symbols)}
+    # A Python int may be zero or negative, and sympy would simplify `max(n, 1)` for a positive one.
+    names = {s: sympy.Symbol(f"n{i}", integer=True, positive=s.is_positive) for i, s in enumerate(symbols)}
     refs = {node: Ref(index) for index, node in enumerate((*inputs, *nodes))}
 
     def canonical(leaf: Any) -> Any:

@@ -79,7 +79,7 @@ class Trace:
     """For each, Python text that reads its value from the call's arguments `a`."""
     hints: dict[sympy.Symbol, int]
     conditions: list[sympy.Basic]
-    """What Dynamo assumed about the symbols."""
+    """What Dynamo assumed about the symbols. One may also name a size that is no input of the graph."""
     device: torch.device
     modules: dict[str, fx.GraphModule] = field(default_factory=dict)
     """What `get_attr` nodes name: the bodies of higher-order ops."""

@@ -104,9 +104,11 @@ class Frame:
         return next(((reasons.PYTHON_INPUT, item.name) for item in used), None)
 
     def conditions_on(self, symbols: Collection[sympy.Symbol]) -> Callable[..., bool]:
-        """Tests what Dynamo assumed about these symbols. An assumption that cannot be read counts as broken."""
-        about = [c for c in self.trace.conditions if c.free_symbols <= set(symbols)]
-        readable = all(map(python_text, about))
+        """Tests what Dynamo assumed of these symbols alone. An assumption that cannot be read counts as broken."""
+        return self.test_of([c for c in self.trace.conditions if c.free_symbols <= set(symbols)])
+
+    def test_of(self, about: Sequence[sympy.Basic]) -> Callable[..., bool]:
+        readable = all(python_text(c) and c.free_symbols <= set(self.symbols) for c in about)
         each = evaluator(self.symbols, tuple(about) if readable else (sympy.false,))
         return lambda *sizes: all(each(*sizes))
 
@@ -171,6 +173,8 @@ class Frame:
         program = self.variant(NONE, route.whole, args).program
         with counters.profiled(NONE, route.padded_tokens):
             values = program.run(args, sizes, route.padded)
+        if route.padded not in (None, sizes):  # rows cut from a padded tensor have gaps, which eager's have not
+            program.own_outputs(values, sizes)
         return program.results(values, sizes)
 
     def run(self, args: Sequence[Any], sizes: Sizes, route: Route, capture: bool = True) -> list[Any]:

@@ -12,7 +12,7 @@ from cgbackend.passes.trace import facts
 from cgbackend.replay import Buffer, Engine
 from cgbackend.replay.engine import alias
 from cgbackend.runtime import rows, verify
-from cgbackend.runtime.hidden import Watch
+from cgbackend.runtime.hidden import Unwatchable, Watch, side_effects
 from cgbackend.runtime.program import PieceGraph, Program
 from cgbackend.runtime.steps import Sizes, Step
 
@@ -89,8 +89,13 @@ class Full:
             return program.run(inputs, sizes, observe=observe if keep_steps else None)
 
         buffers = [Buffer(args[index].shape, args[index].stride(), args[index].dtype) for index in copied]
-        captured = engine.capture(whole, buffers, collectives)
-        self.watch = Watch(program.trace, {s: written for s, written in captured.hidden.items() if s not in known})
+        with side_effects(program.trace) as changed:
+            captured = engine.capture(whole, buffers, collectives)
+        hidden = {storage: written for storage, written in captured.hidden.items() if storage not in known}
+        for index in copied:
+            if hidden.get(args[index].untyped_storage()):
+                raise Unwatchable(f"it writes {program.trace.inputs[index].name}, of which the graph reads a copy")
+        self.watch = Watch(program.trace, hidden, changed)
         self.graph, self.buffers = captured.replay, list(map(alias, captured.buffers))
         self.steps = _torch.tree_map_only(Tensor, alias, steps)
         self.expanded = any(0 in buffer.stride() for buffer in self.buffers)

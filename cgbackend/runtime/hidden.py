@@ -1,102 +1,213 @@
-"""Watch the tensors that a split op finds for itself, such as a cache on its module or lengths in a global.
+"""Watch what a split op finds for itself: a cache on its module, lengths in a global, a flag.
 
-A FULL graph freezes their addresses, and Dynamo has no guard on them. So each is looked for along the names that the
-op's code uses, and read again along the same path before every replay.
+A FULL graph freezes such addresses and values, and Dynamo has no guard on them. So they are looked for along the names
+that the op's code uses, and read again along the same paths before every replay.
 """
 
+import contextlib
 import contextvars
+import enum
 import functools
 import operator
+import sys
 import types
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from cgbackend import _torch, registry
+from cgbackend.dispatch import Batch, Plan
 from cgbackend.passes.trace import Kind, Trace, describe, facts
 from cgbackend.replay.engine import data_ptr
+from cgbackend.replay.guard import capturing
+from cgbackend.runtime.context import CURRENT, forward_context
 
 MAX_DEPTH = 8
 MAX_OBJECTS = 20_000
-_LIBRARIES = ("torch", "cgbackend", "numpy", "triton", "builtins")
+MAX_AUDITED_BYTES = 1 << 26
+_LIBRARIES = frozenset({"torch", "cgbackend", "numpy", "triton", *sys.stdlib_module_names})
+_CONSTANTS = (types.NoneType, int, float, str, enum.Enum, torch.dtype)
+_GONE = (AttributeError, LookupError, TypeError, ValueError)
 
-Path = tuple[Callable[[Any], Any], ...]
+Step = tuple[Callable[[Any, Any], Any], Any]
+"""A getter, and the key that it takes after the object."""
+Path = tuple[Step, ...]
 
 
 class Unwatchable(Exception):
     pass
 
 
+class Found(NamedTuple):
+    value: Any
+    first: Path
+    """The shortest path to the same object. Only that one is followed further."""
+
+
+@contextlib.contextmanager
+def side_effects(trace: Trace) -> Iterator[set[Path]]:
+    """Around a capture. Afterwards the set has the paths that the ops changed themselves, such as a count of calls.
+
+    An op that stored a tensor would be left holding pool memory, and would not store it again. That is undone.
+    """
+    before, changed = _walk(trace), set[Path]()
+    try:
+        yield changed
+    finally:
+        after = _walk(trace)
+        changed.update(path for path in after if path not in before or not _same(before[path].value, after[path].value))
+        stored = any(isinstance(after[path].value, Tensor) for path in changed)
+        for path in reversed(after) if stored else ():
+            if path in changed and path[:-1] in before:
+                _put_back(before[path[:-1]].value, *path[-1], before.get(path))
+        changed.update(path[:-1] for path in after.keys() ^ before.keys())  # containers that grew or shrank
+    if stored:
+        raise Unwatchable(f"{_ops(trace)} stores a new tensor on each call")
+
+
 class Watch:
-    def __init__(self, trace: Trace, hidden: Mapping[torch.UntypedStorage, bool]) -> None:
-        self.watched: list[tuple[Path, Any, bool]] = []
-        self.storages = [weakref.ref(storage) for storage in hidden]
+    def __init__(self, trace: Trace, hidden: Mapping[torch.UntypedStorage, bool], ignored: Collection[Path]) -> None:
+        """`hidden` has the storages that the graph uses, each with whether it writes them."""
+        self.steps: list[tuple[int, Callable[[Any, Any], Any], Any]] = []
+        self.checks: list[tuple[int, Callable[[Any], Any], Any]] = []
+        self.twins: list[tuple[int, int]] = []
+        self.state: list[int] = []
+        positions: dict[Path, int] = {(): 0}
         missing = set(hidden)
-        for path, tensor in _reachable(trace) if hidden else ():
-            storage = tensor.untyped_storage()
-            if storage in hidden:
-                missing.discard(storage)
-                self.watched.append((path, _identity(tensor), hidden[storage]))
+        for path, (value, first) in _walk(trace).items():
+            used = isinstance(value, Tensor) and _storage(value) in hidden
+            if path[:-1] not in positions or (path[:-1] in ignored and path[-1][0] is operator.getitem and not used):
+                continue
+            self.steps.append((positions[path[:-1]], *path[-1]))
+            position = positions[path] = len(self.steps)
+            if used:
+                missing.discard(value.untyped_storage())
+                self.state += [position] if hidden[value.untyped_storage()] else []
+            if first != path and first in positions:
+                self.twins.append((position, positions[first]))
+            elif used or path not in ignored:
+                mark = _address if used else _mark
+                self.checks.append((position, mark, mark(value)))
         if missing:
-            ops = dict.fromkeys(describe(node) for node in trace.nodes if _roots(node))
-            raise Unwatchable(f"{missing.pop().nbytes()} bytes, in {' or '.join(list(ops)[:3])}")
+            raise Unwatchable(f"{missing.pop().nbytes()} bytes, in {_ops(trace)}")
+
+    def _read(self) -> list[Any]:
+        values = [None]
+        for parent, get, key in self.steps:
+            values.append(get(values[parent], key))
+        return values
 
     def changed(self) -> bool:
+        if not self.steps:
+            return False
         try:
-            return any(_identity(_follow(path)) != identity for path, identity, _ in self.watched)
-        except (AttributeError, LookupError, TypeError, ValueError):  # the path leads to no tensor now
+            values = self._read()
+            moved = any(mark(values[position]) != expected for position, mark, expected in self.checks)
+        except _GONE:
             return True
+        return moved or any(values[a] is not values[b] for a, b in self.twins)
 
     def written(self) -> list[Tensor]:
-        return [_follow(path) for path, _, written in self.watched if written]
+        values = self._read()
+        return [values[position] for position in self.state]
 
 
-def _identity(tensor: Tensor) -> Any:
+def audited(node: fx.Node, unwritten: Sequence[int], function: Callable[..., Any], *inputs: Any) -> Any:
+    """Call a split op, and refuse it if it writes one of the `unwritten` inputs: a replay would lose that write."""
+    tensors = [t for t in map(inputs.__getitem__, unwritten) if isinstance(t, Tensor) and t.nbytes <= MAX_AUDITED_BYTES]
+    if capturing() or (any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing()):
+        return function(*inputs)
+    saved = list(map(_bits, tensors))
+    result = function(*inputs)
+    for tensor, bits in zip(tensors, saved, strict=True):
+        if not torch.equal(_bits(tensor), bits):
+            raise ValueError(
+                f"{describe(node)} wrote to an argument of shape {list(tensor.shape)} without saying so; "
+                "name it in split_op(mutates=...), or in a custom op's mutates_args"
+            )
+    return result
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape).copy_(tensor).view(-1).view(torch.uint8)
+
+
+def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
+    return tensor.untyped_storage() if tensor.layout is torch.strided else None
+
+
+def _address(tensor: Tensor) -> Any:
     return data_ptr(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _follow(path: Path) -> Any:
-    value = None
-    for step in path:
-        value = step(value)
-    return value
+def _mark(value: Any) -> Any:
+    """What a branch could see of a value. It keeps nothing alive."""
+    if isinstance(value, _CONSTANTS):
+        return value if value == value else "nan"
+    if isinstance(value, Tensor):
+        return Tensor, not value.numel()
+    if isinstance(value, dict | list | tuple | set):
+        return type(value), len(value)
+    return type(value), id(value) if isinstance(value, types.FunctionType | types.BuiltinFunctionType) else None
 
 
-def _roots(node: torch.fx.Node) -> list[Callable[[], Any]]:
+def _same(old: Any, new: Any) -> bool:
+    return old is new or (not isinstance(new, Tensor) and _mark(old) == _mark(new))
+
+
+def _put_back(owner: Any, get: Callable[[Any, Any], Any], key: Any, old: Found | None) -> None:
+    if get is _global:
+        owner, get = owner.__globals__, operator.getitem
+    elif get is _cell:
+        owner, get, key = owner.__closure__[key], getattr, "cell_contents"
+    with contextlib.suppress(*_GONE):  # an immutable owner has itself been replaced, and is put back whole
+        if get is getattr:
+            setattr(owner, key, old.value) if old else delattr(owner, key)
+        elif get is operator.getitem:
+            operator.setitem(owner, key, old.value) if old else operator.delitem(owner, key)
+
+
+def _ops(trace: Trace) -> str:
+    return " or ".join(list(dict.fromkeys(describe(node) for node in trace.nodes if _roots(node)))[:3])
+
+
+def _roots(node: fx.Node) -> list[Step]:
     about = facts(node)
     if about.kind is not Kind.DECLARED or about.info is None or about.info.plain:
         return []
     if node.target is registry.call_split_op:
-        return [registry.SPLIT_OPS[str(node.args[0])].target]
-    bodies = [body for name in (about.probe.names if about.probe else ()) for body in _torch.python_kernels(name)]
-    return [functools.partial(lambda body: body, body) for body in bodies]
+        return [(_target, str(node.args[0]))]
+    names = sorted(about.probe.names) if about.probe else ()
+    return [(_given, body) for name in names for body in _torch.python_kernels(name)]
 
 
-def _reachable(trace: Trace) -> Iterator[tuple[Path, Tensor]]:
+def _walk(trace: Trace) -> dict[Path, Found]:
     """Breadth first. Names pile up along a path, since a function's caller names the attributes of what it returns."""
-    roots = {root: None for node in trace.nodes for root in _roots(node)}
-    queue: deque[tuple[Path, Any, frozenset[str]]] = deque(((_constant(root),), root(), frozenset()) for root in roots)
-    seen: dict[int, tuple[Any, frozenset[str]]] = {}
-    while queue and len(seen) < MAX_OBJECTS:
+    roots = dict.fromkeys(root for node in trace.nodes for root in _roots(node))
+    queue: deque[tuple[Path, Any, frozenset[str]]] = deque((((g, key),), g(None, key), frozenset()) for g, key in roots)
+    found: dict[Path, Found] = {}
+    seen: dict[int, tuple[Path, frozenset[str]]] = {}
+    while queue and len(found) < MAX_OBJECTS:
         path, value, names = queue.popleft()
-        if isinstance(value, Tensor):
-            yield path, value
-        elif len(path) <= MAX_DEPTH and not (id(value) in seen and names <= seen[id(value)][1]):
-            names |= _names(value) | seen.get(id(value), (None, frozenset()))[1]
-            seen[id(value)] = value, names
-            for step in _steps(value, names):
-                try:
-                    queue.append(((*path, step), step(value), names))
-                except (AttributeError, LookupError, ValueError):
-                    continue
+        value = found[path].value if path in found else value  # a bound method is made anew each time
+        leaf = isinstance(value, (*_CONSTANTS, Tensor)) or (isinstance(value, tuple) and not value)
+        first, known = (path, None) if leaf else seen.get(id(value), (path, None))
+        found.setdefault(path, Found(value, first))
+        if leaf or len(first) > MAX_DEPTH or (known is not None and names <= known):
+            continue
+        names |= _names(value) | (known or frozenset())
+        seen[id(value)] = first, names
+        for get, key in _steps(value, names):
+            with contextlib.suppress(*_GONE):
+                queue.append(((*first, (get, key)), get(value, key), names))
+    return found
 
 
-def _constant(root: Callable[[], Any]) -> Callable[[Any], Any]:
-    return lambda _: root()
+def _is_library(module: str | None) -> bool:
+    return (module or "").split(".")[0] in _LIBRARIES
 
 
 def _names(value: Any) -> frozenset[str]:
@@ -104,8 +215,8 @@ def _names(value: Any) -> frozenset[str]:
     if isinstance(value, types.MethodType):
         return _names(value.__func__)
     if isinstance(value, types.FunctionType):
-        return _code_names(value.__code__)
-    classes = [cls for cls in type(value).__mro__ if cls.__module__.split(".")[0] not in _LIBRARIES]
+        return frozenset() if _is_library(value.__module__) else _code_names(value.__code__)
+    classes = [cls for cls in type(value).__mro__ if not _is_library(cls.__module__)]
     methods = (getattr(m, "fget", m) for cls in classes for name, m in vars(cls).items() if name != "__init__")
     return frozenset().union(*(_code_names(m.__code__) for m in methods if isinstance(m, types.FunctionType)))
 
@@ -116,30 +227,56 @@ def _code_names(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
-def _steps(value: Any, names: frozenset[str]) -> list[Callable[[Any], Any]]:
+def _steps(value: Any, names: frozenset[str]) -> list[Step]:
+    if value is forward_context:
+        return [(_call, _plan)] if "plan" in names else []
     if isinstance(value, types.MethodType):
-        return [operator.attrgetter("__self__"), operator.attrgetter("__func__")]
+        return [(getattr, "__self__"), (getattr, "__func__")]
     if isinstance(value, functools.partial):
-        return [operator.attrgetter(name) for name in ("func", "args", "keywords")]
+        return [(getattr, name) for name in ("func", "args", "keywords")]
     if isinstance(value, types.FunctionType):
-        if (value.__module__ or "").split(".")[0] in _LIBRARIES:
+        if _is_library(value.__module__):
             return []
-        cells = [
-            functools.partial(lambda i, f: f.__closure__[i].cell_contents, i)
-            for i in range(len(value.__closure__ or ()))
-        ]
-        used = _code_names(value.__code__) & value.__globals__.keys()
-        return [*cells, *(functools.partial(lambda name, f: f.__globals__[name], name) for name in used)]
+        used = sorted(_code_names(value.__code__) & value.__globals__.keys())
+        return [*((_cell, i) for i in range(len(value.__closure__ or ()))), *((_global, name) for name in used)]
     if isinstance(value, contextvars.ContextVar):
-        return [operator.methodcaller("get")]
+        return [(_call, contextvars.ContextVar.get)]
     if isinstance(value, dict | list | tuple):
-        return [operator.itemgetter(key) for key in (value if isinstance(value, dict) else range(len(value)))]
-    if isinstance(value, types.ModuleType) and value.__name__.split(".")[0] in _LIBRARIES:
-        return []
+        return [(operator.getitem, key) for key in (value if isinstance(value, dict) else range(len(value)))]
+    if isinstance(value, types.ModuleType) and _is_library(value.__name__):
+        return [(getattr, "forward_context")] if "forward_context" in names & vars(value).keys() else []
+    if isinstance(value, Plan | Batch):  # the real counts: all else that matters is in a graph's key
+        fields = {"batch"} if isinstance(value, Plan) else {"num_tokens", "num_reqs"}
+        return [(getattr, name) for name in sorted(fields & names)]
     stored = {*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())} & names
     if isinstance(value, torch.nn.Module):  # a library layer's code is not searched, so all that it holds counts
         stored |= {name for name, _ in value.named_children()}
         stored |= {name for name, _ in (*value.named_parameters(recurse=False), *value.named_buffers(recurse=False))}
-    if type(value).__module__.split(".")[0] not in _LIBRARIES:
-        stored |= {name for name in names if isinstance(getattr(type(value), name, None), types.FunctionType | Tensor)}
-    return [operator.attrgetter(name) for name in stored]
+    if not _is_library(type(value).__module__):
+        kinds = (types.FunctionType, Tensor, *_CONSTANTS)
+        stored |= {name for name in names if isinstance(getattr(type(value), name, ...), kinds)}
+    return [(getattr, name) for name in sorted(stored)]
+
+
+def _target(_: None, key: str) -> Callable[..., Any]:
+    return registry.SPLIT_OPS[key].target()
+
+
+def _given(_: None, value: Any) -> Any:
+    return value
+
+
+def _global(function: types.FunctionType, name: str) -> Any:
+    return function.__globals__[name]
+
+
+def _cell(function: Any, index: int) -> Any:
+    return function.__closure__[index].cell_contents
+
+
+def _call(value: Any, function: Callable[[Any], Any]) -> Any:
+    return function(value)
+
+
+def _plan(_: Any) -> Plan | None:
+    return getattr(getattr(CURRENT, "context", None), "plan", None)

@@ -1,7 +1,6 @@
 """A graph traced under a Runner. Its inputs are already padded, so it is judged whole before it first runs."""
 
 import contextlib
-import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from cgbackend import _torch
+from cgbackend import _torch, registry
 from cgbackend.config import Config
 from cgbackend.dispatch import Plan
 from cgbackend.dispatch.rules import FULL, NONE, PIECEWISE, ROUTES
@@ -44,6 +43,8 @@ class Call:
     """The caller is in inference mode, and so can take inference tensors."""
     stop: bool = False
     """Only find the graph: raise Stopped with it."""
+    written: Sequence[str] = ()
+    """Afterwards: the step tensors that the model changed in place."""
     ran: "tuple[PaddedFrame, Sequence[Any], list[Any]] | None" = None
     """After a FULL replay: the graph, its inputs and its outputs."""
 
@@ -74,13 +75,22 @@ class PaddedFrame(Frame):
         trace = lower(gm, example_inputs, config.splitting_ops, axes)
         step_inputs = {trace.inputs[index].node: bool(column.extra) for index, column in columns.items()}
         for node in trace.nodes:  # an op is assumed to write the state that it takes, but step tensors are no state
-            if facts(node).kind is Kind.DECLARED and facts(node).probe is None:
+            if node.target is registry.call_split_op and registry.SPLIT_OPS[str(node.args[0])].mutates is None:
                 update(node, writes=tuple(arg for arg in facts(node).writes if facts(arg).root not in step_inputs))
         self.captures_collectives, self.fixed_inputs, self.staging = config.capture_collectives, set(columns), staging
         super().__init__(trace, config)
         self.sources = [_torch.source_name(node) for node in gm.graph.find_nodes(op="placeholder")]
         self.counts = [(self.symbols.index(s), which) for which, s in enumerate((TOKENS, REQS)) if s in trace.symbols]
-        self.holds = self.conditions_on((TOKENS, REQS))
+        # Dynamo checked its guards on the padded sizes. One that made two axes the same symbol has left no condition.
+        self.assumed = [c for c in trace.conditions if c.free_symbols & {TOKENS, REQS}]
+        self.holds = self.test_of(self.assumed)
+        lengths = [(column, facts(trace.inputs[index].node).spec) for index, column in columns.items()]
+        self.derived = [
+            (column, evaluator(self.symbols, size))
+            for column, spec in lengths
+            if spec and (size := spec.shape[column.declared.axis]) != column.rows(TOKENS, REQS)
+        ]
+        self.written_names = [columns[index].name for index in self.written if index in columns]
         self.tied = any(not c.per_token and TOKENS in _symbols(trace, i) for i, c in columns.items())
         """The graph needs as many requests as tokens."""
         self.proof = prove(trace, {TOKENS, REQS}.intersection(trace.symbols), step_inputs, TOKENS)
@@ -162,6 +172,7 @@ class PaddedFrame(Frame):
         with contextlib.nullcontext() if call.real[0] else self.without_effect(args):
             results, mode = self._run(call, args, sizes)
         results = [self._finish(call, value, index) for index, value in enumerate(results)]
+        call.written = self.written_names
         call.ran = (self, args, results) if mode is FULL else None
         return results
 
@@ -173,8 +184,10 @@ class PaddedFrame(Frame):
             for index, which in self.counts:
                 real[index] = call.real[which]
             if not self.holds(*real):
-                conditions = (str(c) for c in self.trace.conditions if c.free_symbols <= {TOKENS, REQS})
-                raise Unpaddable(reasons.SIZE_BRANCH, f"the graph assumes {' and '.join(conditions)}")
+                raise Unpaddable(reasons.SIZE_BRANCH, f"the graph assumes {' and '.join(map(str, self.assumed))}")
+            for column, length in self.derived:
+                if length(*real) != column.rows(*call.real):
+                    raise Unpaddable(reasons.SIZE_BRANCH, f"the graph ties the length of {column.name} to another")
             for index in self.row_indices:
                 args[index].remainder_(call.real[0])
 
@@ -257,18 +270,6 @@ class PaddedFrame(Frame):
         variant = self.variant(FULL, False, args)
         current = variant.store.entry(variant.held(args), entry.key)
         return current is entry and entry.graphs is not None and not entry.graphs.is_stale()
-
-    @functools.cached_property
-    def assumes_several_rows(self) -> bool:
-        """`squeeze` is the one op whose meaning changes with an axis of length 1."""
-        for node in self.trace.nodes:
-            for call in probe.calls if (probe := facts(node).probe) else ():
-                if call.name == "aten::squeeze":
-                    shape, dims = call.args["self"].shape, call.args.get("dim")
-                    picked = shape if dims is None else [shape[d] for d in ([dims] if isinstance(dims, int) else dims)]
-                    if symbols_in(picked):
-                        return True
-        return False
 
 
 def _symbols(trace: Trace, index: int) -> frozenset[sympy.Symbol]:

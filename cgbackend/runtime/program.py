@@ -11,9 +11,10 @@ from cgbackend import _torch
 from cgbackend.passes.shapes import Sym
 from cgbackend.passes.trace import View, describe, facts
 from cgbackend.replay import Buffer
-from cgbackend.replay.guard import tracked
+from cgbackend.replay.guard import capturing, tracked
 from cgbackend.runtime import rows
 from cgbackend.runtime.compiler import Function
+from cgbackend.runtime.hidden import audited
 from cgbackend.runtime.steps import Sizes, Slot, Step, StepTable
 
 
@@ -72,12 +73,15 @@ class Program(StepTable):
             else:
                 function = functions[index] if functions else step.code.at(step.sizes(sizes))
                 inputs = step.inputs(real)
+                if step.unwritten and step.audits > 0:
+                    function = functools.partial(audited, step.segment.nodes[0], step.unwritten, function)
                 if graphs and step.pooled:
                     outputs = _beside_pool(step, function, inputs)
                 else:
                     outputs = tracked(function, *inputs) if step.foreign else function(*inputs)
                 if step.foreign:
                     self._check_declared(step, sizes, outputs)
+                    step.audits -= not capturing()
             for output, value in zip(step.outputs, outputs, strict=True):
                 real[output] = value
             for slot in step.published:

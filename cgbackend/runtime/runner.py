@@ -149,6 +149,9 @@ class Runner:
         with _torch.inference_mode(True):
             self._staging.stage(views, tensors, batch.num_tokens)
             result = self._model(call)
+            for name in call.written:
+                if (tensor := tensors.get(name)) is not None:
+                    tensor.copy_(views[name][tuple(map(slice, tensor.shape))])
         if type(result) is Tensor and all(result is not view for view in views.values()):
             return result
         return self._without_buffers(result, views, batch)

@@ -63,6 +63,10 @@ class Step:
     """For an uncaptured step, the positions of the inputs that live in the pool."""
     keeps_inputs: bool = False
     foreign: bool = False
+    unwritten: list[int] = field(default_factory=list)
+    """For a foreign step, the positions of the inputs that it is taken not to write."""
+    audits: int = 3
+    """How many more of its calls are checked for that."""
     frees: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -77,6 +81,11 @@ class Step:
     def __str__(self) -> str:
         nodes = self.segment.nodes
         return describe(nodes[0]) if len(nodes) == 1 else f"from {describe(nodes[0])} to {describe(nodes[-1])}"
+
+
+def _is_foreign(segment: Segment) -> bool:
+    about = facts(segment.nodes[0])
+    return about.kind in (Kind.DECLARED, Kind.UNDECLARED) and not (about.info and about.info.plain)
 
 
 class StepTable:
@@ -113,13 +122,15 @@ class StepTable:
         wanted = set(trace.output_nodes())
         for segment in segments:
             wanted.update({arg for node in segment.nodes for arg in node.all_input_nodes} - set(segment.nodes))
-        needs_filler, staged = self._needs_filler(segments), set()
+        needs_filler, staged = self._needs_filler(segments), set[fx.Node]()
         for segment in segments:
             inside, captured = set(segment.nodes), segment.place is Place.CAPTURED
             taken = [arg for node in segment.nodes for arg in node.all_input_nodes if arg not in inside]
             inputs = {arg: spec and spec.normal() for arg in taken for spec in [facts(arg).spec]}
             outputs = [node for node in segment.nodes if node in wanted and node not in self.slots]
             to_stage, strides = [], []
+            if _is_foreign(segment):  # it may write an input that it was not given, such as a cache on its module
+                staged = {node for node in staged if node.op != "placeholder"}
             for position, (arg, spec) in enumerate(inputs.items() if captured else ()):
                 assert spec is not None
                 keyed = key.issuperset(symbols_in(spec.strides))
@@ -181,7 +192,10 @@ class StepTable:
             if not self._takes_any_strides(step.segment):
                 strict.update(step.input_slots)
             about = facts(step.segment.nodes[0])
-            step.foreign = about.kind in (Kind.DECLARED, Kind.UNDECLARED) and not (about.info and about.info.plain)
+            step.foreign = _is_foreign(step.segment)
+            if step.foreign:
+                roots = {facts(target).root for target in about.writes}
+                step.unwritten = [i for i, slot in enumerate(step.input_slots) if facts(nodes[slot]).root not in roots]
             step.keeps_inputs = step.foreign and not (about.info and about.info.filler_safe)
             if step.foreign or about.kind not in (Kind.ATTENTION, Kind.DECLARED):
                 sources = (self.producers.get(nodes[slot]) for slot in step.input_slots)

@@ -29,7 +29,10 @@ _NUMBERS = itertools.count()
 _CALLS = threading.local()
 
 
-def _entry(model: Callable[..., Any], context: ForwardContext, names: tuple[str, ...]) -> Any:
+def _entry(model: Callable[..., Any], context: ForwardContext, names: tuple[str, ...], staged: tuple[str, ...]) -> Any:
+    # Dynamo drops an input of which only the shape is read, and nothing would then say that its length is padded.
+    for name in staged:
+        getattr(context, name).detach()
     return model(**{name: getattr(context, name) for name in names})
 
 
@@ -37,12 +40,16 @@ class TracedModel:
     def __init__(self, model: Callable[..., Any], config: Config, staging: Staging, skip_guards: bool) -> None:
         self.model, self.skip_guards = model, skip_guards
         self.names = _argument_names(model, staging.names)
+        self.staged = tuple(column.name for column in staging.columns)
         # Dynamo keeps graphs, its recompile count and what it knows to be dynamic with a function's code and name.
         code = _entry.__code__.replace(co_name=f"runner_{next(_NUMBERS)}")
         self.globals: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}
-        backend = functools.partial(_backend, config, staging, skip_guards)
+        self.squeezes: list[str] = []
+        """Nodes that need a graph of their own for one row."""
+        backend = functools.partial(_backend, self.squeezes, config, staging, skip_guards)
         self.compiled = torch.compile(types.FunctionType(code, self.globals), backend=backend, fullgraph=True)
         self.raise_limit = _torch.dynamo_settings(recompile_limit=RECOMPILE_LIMIT)
+        self.allow_one_row = _torch.sizes_may_be_one_setting()
         self.readers: dict[PaddedFrame, Callable[..., Any]] = {}
         self.shortcuts: dict[Hashable, Shortcut] = {}
         weakref.finalize(self, _torch.forget_frames, code).atexit = False
@@ -71,10 +78,13 @@ class TracedModel:
             CURRENT.context, _CALLS.call = outer
 
     def _through_dynamo(self, call: Call) -> Any:
-        undo = self.raise_limit()
+        # Any call may trace again, and a graph that assumed two rows would be wrong for one that was padded.
+        undo, undo_sizes = self.raise_limit(), None if self.squeezes else self.allow_one_row()
         try:
-            return self.compiled(self.model, call.context, self.names)
+            return self.compiled(self.model, call.context, self.names, self.staged)
         finally:
+            if undo_sizes:
+                undo_sizes()
             undo()
 
     def find(self, call: Call) -> Stopped:
@@ -111,18 +121,33 @@ def _argument_names(model: Callable[..., Any], declared: frozenset[str]) -> tupl
 
 
 def _backend(
-    config: Config, staging: Staging, skip_guards: bool, gm: fx.GraphModule, example_inputs: Sequence[Any]
+    squeezes: list[str],
+    config: Config,
+    staging: Staging,
+    skip_guards: bool,
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
 ) -> Callable[..., Any]:
     if skip_guards and (changed := _torch.python_side_effects()):
         return functools.partial(_refuse, changed)
+    if found := [node.name for node in gm.graph.nodes if _squeezes_rows(node)]:
+        squeezes[:] = found
+        _torch.guard_against_length_one(gm)
     try:
         frame = PaddedFrame(gm, example_inputs, config, staging, _CALLS.call)
     except Unsupported as unsupported:
         detail = f"{unsupported} {unsupported.detail}".strip()
         return functools.partial(_call_whole, whole_graph(gm, example_inputs, config, unsupported), detail)
-    if frame.assumes_several_rows:
-        _torch.guard_against_length_one(gm)
     return lambda *args: frame(_CALLS.call, args)
+
+
+def _squeezes_rows(node: fx.Node) -> bool:
+    """`squeeze` is the one op whose meaning changes with an axis of length 1."""
+    if not getattr(node.target, "__name__", str(node.target)).startswith("squeeze") or not node.all_input_nodes:
+        return False
+    shape = getattr(_torch.example(node.all_input_nodes[0]), "shape", ())
+    dims = [dim for dim in _torch.tree_leaves((node.args, node.kwargs)) if isinstance(dim, int)]
+    return any(isinstance(size, torch.SymInt) for size in ([shape[d] for d in dims] if dims and shape else shape))
 
 
 def _refuse(changed: list[str], *args: Any) -> None:
