@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.nn import Parameter
 
 from cgbackend import _torch
 from cgbackend.config import Config
@@ -59,7 +60,7 @@ class Variant:
     """A program in one mode, with the inputs that its graphs hold by address and those that they copy."""
 
     program: Program
-    held: Callable[[Sequence[Any]], Sequence[Tensor]]
+    held: Callable[[Sequence[Any]], Sequence[Any]]
     copied: list[int]
     store: store.Store
 
@@ -84,6 +85,7 @@ class Frame:
         self.tensors = [index for index, item in enumerate(trace.inputs) if facts(item.node).spec]
         roots = trace.written_roots()
         self.written = [index for index, item in enumerate(trace.inputs) if item.node in roots]
+        self.static = {index for index in self.tensors if trace.inputs[index].static}
         self._pick_tensors = picker(self.tensors)
         self._last_overlaps: tuple[tuple[int, ...], Overlaps] = ((), ())
         infos = [info for node in trace.nodes if (info := facts(node).info)]
@@ -144,7 +146,7 @@ class Frame:
                     self.programs[whole, overlaps] = self._program(whole, overlaps)
                 program = self.programs[whole, overlaps]
                 shared = {index for group in overlaps for index in group}
-                fixed = {i for i in self.tensors if self.trace.inputs[i].static} | {*self.fixed_inputs, *self.written}
+                fixed = {*self.static, *self.fixed_inputs, *self.written}
                 used = {slot for step in program.steps for slot in step.input_slots}.intersection(self.tensors)
                 held = used & (fixed | shared) if mode is FULL else program.held
                 variant = Variant(program, picker(sorted(held)), sorted(used - held), store.Store())
@@ -157,7 +159,9 @@ class Frame:
         localize_writes(trace)
         if self.config.rewrites:
             rewrite_attention(trace, decode=whole)
-        held = {item.node for index, item in enumerate(trace.inputs) if item.static or index in self.fixed_inputs}
+        held = {
+            item.node for index, item in enumerate(trace.inputs) if index in self.static or index in self.fixed_inputs
+        }
         if whole:
             return Program(trace, partition(trace), self.config, held)
         proof = self.prove(trace)
@@ -230,8 +234,19 @@ class Frame:
             raise Fallback(reasons.WARM_UP)
         entry.sightings += 1
         if variant.store.is_given_up(entry):
+            self._copy_what_moves(variant, args)
             raise Fallback(reasons.GIVEN_UP)
         return self.capture(variant, entry, args, sizes, route) if entry.warm else None
+
+    def _copy_what_moves(self, variant: Variant, args: Sequence[Any]) -> None:
+        """Dynamo calls every tensor on a module static, even one that each call replaces. Stop holding those."""
+        deaths = variant.store.deaths
+        moving = {index for i, index in enumerate(variant.held(range(len(args)))) if deaths[i] >= store.PATIENCE}
+        counters.note(reasons.GIVEN_UP, ", ".join(self.trace.inputs[index].name for index in sorted(moving)[:3]))
+        moving = {i for i in moving & self.static if i not in self.written and not isinstance(args[i], Parameter)}
+        if moving:
+            self.static -= moving
+            self.variants, self.programs = {}, {}
 
     def capture(
         self, variant: Variant, entry: store.Entry, args: Sequence[Any], sizes: Sizes, route: Route

@@ -79,6 +79,7 @@ class PaddedFrame(Frame):
                 update(node, writes=tuple(arg for arg in facts(node).writes if facts(arg).root not in step_inputs))
         self.captures_collectives, self.fixed_inputs, self.staging = config.capture_collectives, set(columns), staging
         super().__init__(trace, config)
+        self.name = "a Runner's model"
         self.sources = [_torch.source_name(node) for node in gm.graph.find_nodes(op="placeholder")]
         self.counts = [(self.symbols.index(s), which) for which, s in enumerate((TOKENS, REQS)) if s in trace.symbols]
         # Dynamo checked its guards on the padded sizes. One that made two axes the same symbol has left no condition.

@@ -1,7 +1,9 @@
 """Which graphs exist, for which storage, and for how long. Callers hold the engine's lock."""
 
+import functools
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -68,6 +70,8 @@ class Store:
     def __init__(self) -> None:
         self.bindings: dict[tuple[int, ...], Binding] = {}
         self.wasted: dict[Hashable, int] = {}
+        self.deaths: Counter[int] = Counter()
+        """By position among the held tensors, how often its storage has been freed."""
         _STORES.add(self)
 
     def entry(self, held: Sequence[Tensor], key: Hashable) -> Entry:
@@ -88,12 +92,14 @@ class Store:
             if len(self.bindings) >= MAX_KEYS:
                 next(iter(self.bindings.values())).drop()
             binding = self.bindings[addresses] = Binding(weakref.ref(self), addresses)
-        reference = weakref.ref(binding)
+        reference, deaths = weakref.ref(binding), self.deaths
 
-        def on_death(_: object) -> None:  # in any thread and at any time, so it only leaves word
+        def on_death(position: int, _: object) -> None:  # in any thread and at any time, so it only leaves word
+            deaths[position] += 1
             _DEAD.append(reference)
 
-        binding.watchers = [weakref.ref(tensor.untyped_storage(), on_death) for tensor in held]
+        storages = enumerate(map(Tensor.untyped_storage, held))
+        binding.watchers = [weakref.ref(storage, functools.partial(on_death, i)) for i, storage in storages]
         return binding
 
     def is_given_up(self, entry: Entry) -> bool:
@@ -104,6 +110,7 @@ class Store:
             for binding in list(self.bindings.values()):
                 binding.drop()
             self.wasted.clear()
+            self.deaths.clear()
 
 
 _STORES: weakref.WeakSet[Store] = weakref.WeakSet()

@@ -1,5 +1,6 @@
 """Modes, options and errors of `torch.compile(backend="cgbackend")`."""
 
+import copy
 import logging
 import os
 import subprocess
@@ -121,6 +122,22 @@ def test_floats_that_dynamic_makes_symbolic_are_still_captured(device):
             assert_close(fast(x), model(x))
     assert steps == {"PIECEWISE": 1}
     assert cgbackend.stats().traces == 2  # a constant at first, and symbolic once it has changed
+
+
+def test_a_tensor_that_each_call_replaces_on_its_module_ends_up_copied(device):
+    class Recurrent(torch.nn.Linear):
+        def forward(self, x):
+            self.state = super().forward(x + self.state).tanh()
+            return self.state * 2
+
+    model = Recurrent(4, 4).to(device)
+    model.state = torch.zeros(3, 4, device=device)
+    reference, fast = copy.deepcopy(model), compiled(model)
+    for _ in range(14):
+        x = torch.randn(3, 4, device=device)
+        with counting() as steps:
+            assert_close((fast(x), model.state), (reference(x), reference.state))
+    assert steps == {"PIECEWISE": 1}
 
 
 def test_steps_show_in_the_profiler_and_captures_in_the_log(caplog):
