@@ -1,5 +1,6 @@
 """Declare an engine's own attention, or any other op, as a place to cut the graph."""
 
+import ctypes
 import functools
 import inspect
 import itertools
@@ -113,8 +114,10 @@ def _declare_class(cls: type[nn.Module], info: OpInfo, like: Any, mutates: Any) 
     torch.compiler.allow_in_graph(call_split_op)
 
     @torch.compiler.assume_constant_result
-    def register(module: nn.Module, identity: int) -> str:
+    def register(identity: int) -> str:
         """Runs while Dynamo traces. Having taken `id(module)`, Dynamo guards on it, so a copy gets its own key."""
+        # Torch 2.11 cannot pass a module to this function. It is alive, since its forward is being traced.
+        module = ctypes.cast(identity, ctypes.py_object).value
         key, reference = f"{cls.__name__} {number} {identity}", weakref.ref(module)
         if key not in SPLIT_OPS:
             SPLIT_OPS[key] = SplitOp(
@@ -126,7 +129,7 @@ def _declare_class(cls: type[nn.Module], info: OpInfo, like: Any, mutates: Any) 
     @functools.wraps(original)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return call_split_op(register(self, id(self)), *args, **kwargs)
+            return call_split_op(register(id(self)), *args, **kwargs)
         return original(self, *args, **kwargs)
 
     forward.is_split_op = True  # type: ignore[attr-defined]
