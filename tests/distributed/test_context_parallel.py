@@ -71,8 +71,8 @@ def run_steps(rank, world_size, case, interleave, layers):
     ("world_size", "case", "interleave", "layers"),
     [
         (2, "default", 1, 1),
-        (2, "explicit NONE", 1, 1),
-        (2, "all captured", 2, 1),
+        pytest.param(2, "explicit NONE", 1, 1, marks=pytest.mark.slow),
+        pytest.param(2, "all captured", 2, 1, marks=pytest.mark.slow),
         (4, "captured", 1, 1),
         *(pytest.param(n, case, 3, 2, marks=pytest.mark.slow) for n in (2, 4) for case in ("default", "captured")),
         pytest.param(4, "default", 1, 1, marks=pytest.mark.slow),

@@ -13,7 +13,11 @@ from cgbackend import agree
 from tests.distributed.support import KINDS, SIZES, Rank, collectives, expected_mode, on_ranks
 
 slow = pytest.mark.slow
-MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
+MODES = [
+    "FULL",
+    "FULL_DECODE_ONLY",
+    *(pytest.param(m, marks=slow) for m in ("NONE", "PIECEWISE", "FULL_AND_PIECEWISE")),
+]
 
 
 def schedule(world_size, steps):
@@ -50,8 +54,7 @@ def check(results, steps, mode, full, layers):
     ("world_size", "count", "layers", "capture_collectives"),
     [
         (2, 500, 1, True),
-        (2, 100, 1, False),
-        (4, 40, 1, True),
+        (4, 40, 1, False),
         *(pytest.param(n, 500, 2, flag, marks=slow) for n in (2, 4) for flag in (False, True)),
     ],
 )
@@ -70,8 +73,9 @@ def test_every_pair_of_kinds(mode, capture_collectives):
     check(results, steps, mode, capture_collectives, layers=1)
 
 
+@slow
 @pytest.mark.parametrize(
-    "options", [{"verify": True}, pytest.param({"compiler": "inductor"}, marks=[slow, pytest.mark.inductor])], ids=str
+    "options", [{"verify": True}, pytest.param({"compiler": "inductor"}, marks=pytest.mark.inductor)], ids=str
 )
 def test_options_keep_ranks_in_step(options):
     steps = schedule(2, 30)
@@ -107,7 +111,7 @@ def speculate(rank, world_size, rounds, capture_collectives):
     return modes, collectives()[start:]
 
 
-@pytest.mark.parametrize("capture_collectives", [True, False])
+@pytest.mark.parametrize("capture_collectives", [True, pytest.param(False, marks=slow)])
 def test_target_and_two_draft_passes_with_an_idle_rank(capture_collectives):
     rounds = [("decode", "idle"), ("idle", "prefill"), ("decode", "prefill"), ("decode", "decode")] * 3
     first, second = on_ranks(speculate, 2, rounds, capture_collectives)

@@ -12,6 +12,8 @@ import torch
 from examples import expert_parallel
 from tests.helpers import tiny_model
 
+pytestmark = pytest.mark.slow  # each starts three interpreters
+
 
 def torchrun(module, *args):
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -41,7 +43,6 @@ def test_expert_parallel():
         assert f"rank {rank}: steps {{'FULL': 15, 'PIECEWISE': 3, 'NONE': 0}}, tokens {texts}" in output
 
 
-@pytest.mark.slow
 def test_context_parallel(tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast

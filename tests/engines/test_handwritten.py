@@ -7,7 +7,6 @@ none of our kernels.
 import copy
 import itertools
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,15 +16,21 @@ from torch.testing import assert_close
 
 import cgbackend
 from cgbackend import Batch, Config, PerRequest, PerToken, RequestOffsets, Runner
-from tests.helpers import counting
+from tests.helpers import compiled, counting
 
 VOCABULARY, WIDTH, BLOCK_SIZE, MAX_BLOCKS, MAX_SEQS = 64, 16, 4, 8, 6
 CONTEXT = None
 
 
+class Fields:
+    def __init__(self, **fields):
+        for name, value in fields.items():
+            setattr(self, name, value)
+
+
 def set_context(**fields):
     global CONTEXT
-    CONTEXT = SimpleNamespace(**fields)
+    CONTEXT = Fields(**fields)
 
 
 def get_context():
@@ -86,7 +91,7 @@ class Engine:
             attention.cache = cache
 
     def run_model(self, batch, input_ids, positions, **fields):
-        set_context(plan=SimpleNamespace(batch=batch), **fields)
+        set_context(plan=Fields(batch=batch), **fields)
         return self.model(input_ids, positions)
 
     def step(self, texts, decode):
@@ -187,3 +192,31 @@ def test_a_cache_that_is_allocated_after_capture_gets_the_writes(device, monkeyp
     assert_same(found, wanted, engine, plain)
     assert counted["FULL"] > counted["NONE"] > 1
     assert not old[:, :-1].any()
+
+
+SETTINGS = {"scale": 1}
+STEP = Fields(scale=1)
+
+
+@pytest.mark.parametrize(
+    ("write", "read", "name"),
+    [
+        (lambda: set_context(scale=2), lambda: get_context().scale, "CONTEXT"),
+        (lambda: setattr(STEP, "scale", 2), lambda: STEP.scale, "STEP"),
+        (lambda: SETTINGS.update(scale=2), lambda: SETTINGS["scale"], "SETTINGS"),
+    ],
+    ids=["global", "attribute", "dict"],
+)
+@pytest.mark.parametrize("drop_in", [False, True])
+def test_a_context_that_is_set_inside_the_model_is_refused(write, read, name, drop_in):
+    """Dynamo makes such a write after the graph has run, so attention would read the step before."""
+    set_context(scale=1)
+    attention = cgbackend.split_op(lambda x: x * read(), filler_safe=True)
+
+    def model(x):
+        write()
+        return attention(x + 1)
+
+    runner = Runner(model, Config(compiler="eager"), {"x": PerToken()})
+    with pytest.raises(ValueError, match=f"{name}.*which a split op reads"):
+        compiled(model)(torch.arange(2)) if drop_in else runner.run(Batch(2, 1), x=torch.arange(2))
