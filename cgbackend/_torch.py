@@ -309,6 +309,31 @@ def python_side_effects() -> list[str]:
     return [v.source.name for v in changed if not _is_restored(v, effects.store_attr_mutations.get(v))]
 
 
+def deferred_writes() -> dict[tuple[int, str | None], str]:
+    """What the frame being compiled writes after its graph: by the holder's id and the attribute, a name for people.
+
+    A global's holder is its module's dict. A write to a dict or a closure's cell has no attribute.
+    """
+    from torch._dynamo.source import GlobalSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tx = InstructionTranslator.current_tx()
+    effects, writes = tx.output.side_effects, {}
+    for identity, variable in effects.id_to_variable.items():
+        if variable.source is None or _is_new(variable) or not effects.is_modified(variable):
+            continue
+        label, kind = variable.source.name, type(variable).__name__
+        stores: list[Any] = list(effects.store_attr_mutations.get(variable, ()))
+        if kind == "NewGlobalVariable" and isinstance(variable.source, GlobalSource):
+            writes[id(tx.f_globals), variable.source.global_name] = label
+        elif "Dict" in kind or kind == "CellVariable":
+            writes[identity, None] = label
+        else:
+            holder = id(vars(variable.value)) if kind == "PythonModuleVariable" else identity
+            writes |= {(holder, name): f"{label}.{name}" for name in stores}
+    return writes
+
+
 def _is_restored(variable: Any, stores: dict[str, Any] | None) -> bool:
     """A plain object's attributes end as they began, as after a flag that is set for the length of a call."""
     if not stores or type(variable).__name__ not in ("UserDefinedObjectVariable", "UnspecializedNNModuleVariable"):

@@ -11,6 +11,7 @@ from cgbackend.passes.floats import specialize_floats
 from cgbackend.passes.lower import lower
 from cgbackend.passes.probe import Unsupported
 from cgbackend.runtime.dropin import DropIn
+from cgbackend.runtime.hidden import stale_read
 from cgbackend.runtime.whole import whole_graph
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -35,4 +36,4 @@ def backend(
         trace = lower(gm, example_inputs, config.splitting_ops, constants=specialize_floats(gm))
     except Unsupported as unsupported:
         return whole_graph(gm, example_inputs, config, unsupported)
-    return DropIn(trace, config).__call__
+    return stale_read(trace) or DropIn(trace, config).__call__

@@ -131,6 +131,28 @@ def audited(node: fx.Node, unwritten: Sequence[int], function: Callable[..., Any
     return result
 
 
+def stale_read(trace: Trace) -> Callable[..., Any] | None:
+    """While Dynamo compiles: what to call in the graph's place, if a split op would miss a write that precedes it."""
+    writes = _torch.deferred_writes() if any(map(_roots, trace.nodes)) else {}
+    found = _walk(trace) if writes else {}
+    for path in (path for path in found if path[:-1] in found):
+        holder, (get, key) = found[path[:-1]].value, path[-1]
+        if get is _global or isinstance(holder, types.ModuleType):
+            holder = holder.__globals__ if get is _global else vars(holder)
+        elif get is _cell:
+            holder = holder.__closure__[key]
+        if written := writes.get((id(holder), key)) or writes.get((id(holder), None)):
+            return functools.partial(_refuse, written)
+    return None
+
+
+def _refuse(written: str, *args: Any) -> None:
+    raise ValueError(
+        f"the compiled code sets {written}, which a split op reads, but Dynamo makes that write only after the op has "
+        "run. Set it before calling the model, pass it to the op as an argument, or read it from forward_context()"
+    )
+
+
 def _bits(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape).copy_(tensor).view(-1).view(torch.uint8)
 

@@ -18,6 +18,7 @@ from cgbackend.config import Config
 from cgbackend.passes.probe import Unsupported
 from cgbackend.runtime import reasons
 from cgbackend.runtime.context import CURRENT, ForwardContext
+from cgbackend.runtime.hidden import stale_read
 from cgbackend.runtime.padded import Call, PaddedFrame, Stopped, Unpaddable
 from cgbackend.runtime.shortcut import Shortcut
 from cgbackend.runtime.sources import make_reader
@@ -138,7 +139,7 @@ def _backend(
     except Unsupported as unsupported:
         detail = f"{unsupported} {unsupported.detail}".strip()
         return functools.partial(_call_whole, whole_graph(gm, example_inputs, config, unsupported), detail)
-    return lambda *args: frame(_CALLS.call, args)
+    return stale_read(frame.trace) or (lambda *args: frame(_CALLS.call, args))
 
 
 def _squeezes_rows(node: fx.Node) -> bool:
