@@ -62,7 +62,7 @@ _KINDS = {
         "gptj": {"rotary_dim": 8},
         "granite": {},
         "llama": {},
-        "mpt": {},
+        "mpt": {"use_cache": True},
         "nemotron": {},
         "olmo": {},
         "olmo2": {},

@@ -59,7 +59,8 @@ def test_family_equals_eager(name, device, monkeypatch):
     torch.compiler.reset()
     mark_lengths(model, monkeypatch)
     run(7)
-    default = run(6)  # replays the same graphs, with two rows of filler
+    # The same graphs with two rows of filler. An encoder's length is not marked, and would be traced again.
+    default = run(7 if family.kind == "encoder-decoder" else 6)
 
     causes = sorted(set(cgbackend.stats().reasons) - {reasons.WARM_UP, reasons.GROWING})
     cells = [f"`{name}`", family.kind, default.prefill, usual(default), usual(static), "; ".join(causes)]
@@ -67,6 +68,9 @@ def test_family_equals_eager(name, device, monkeypatch):
     if family.kind == "flex attention":  # the graph breaks where its mask is made, and some of the parts never replay
         assert default.decode.total() < cgbackend.stats().steps["PIECEWISE"]
         assert usual(static) in ("PIECEWISE", "FULL")
+    elif getattr(model.config, "use_associative_scan", False):  # its prompt goes through vmap, and runs whole
+        assert causes or default.prefill == "PIECEWISE"
+        assert {usual(default), usual(static)} <= {"PIECEWISE", "FULL"}
     else:
         assert (default.prefill, usual(default)) == ("PIECEWISE", "PIECEWISE")
         assert set(default.graphs) == {1}

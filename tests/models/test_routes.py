@@ -85,6 +85,14 @@ def test_generate_on_a_compiled_wrapper_runs_the_plain_model():
     assert cgbackend.stats().traces == 0
 
 
+def test_batched_experts_get_full_decode(device):
+    model, plain = (tiny_model("mixtral", layers=1, device=device) for _ in range(2))
+    model.set_experts_implementation("batched_mm")
+    model.compile(backend="cgbackend", options=EAGER)
+    steps = generate_both(model, plain, prompts(5, device=device), cache_implementation="static", disable_compile=True)
+    assert steps.decode == {"NONE": 1, "FULL": 4}
+
+
 def test_assisted_generation_with_varying_verification_lengths(device):
     model, plain = twins(device)
     draft = tiny_model(layers=1, device=device)
