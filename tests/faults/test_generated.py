@@ -1,0 +1,116 @@
+"""Generated programs against eager. For a long run:
+
+CGBACKEND_PROGRAMS=5000 CGBACKEND_SEED=1 pytest -s tests/faults/test_generated.py -k equal_eager
+"""
+
+import dataclasses
+import os
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import Phase, given, seed, settings
+
+from cgbackend.passes import padding
+from cgbackend.runtime import dropin, padded, store
+from cgbackend.runtime.frame import Frame
+from cgbackend.runtime.staging import Staging
+from tests.faults.programs import programs, run
+from tests.faults.twins import Mismatch
+
+PROGRAMS = int(os.environ.get("CGBACKEND_PROGRAMS", 50))
+SEED = int(os.environ.get("CGBACKEND_SEED", 0))
+COMPILER = os.environ.get("CGBACKEND_COMPILER", "eager")
+
+
+def for_programs(count, strategy, visit, number=0):
+    # Programs are short enough to read, and shrinking one would trace hundreds more.
+    @seed(number)
+    @settings(max_examples=count, phases=[Phase.generate])
+    @given(strategy)
+    def search(program):
+        visit(program)
+
+    search()
+
+
+def test_generated_programs_equal_eager(device):
+    modes, seen, sources = Counter(), set(), set()
+
+    def visit(program):
+        if program in seen or len(seen) == PROGRAMS:
+            return
+        modes.update(run(program, device, compiler=COMPILER))
+        seen.add(program)
+        sources.add(program.lines)
+        if len(seen) % 50 == 0:
+            torch.compiler.reset()
+
+    for_programs(PROGRAMS + PROGRAMS // 4, programs(), visit, SEED)  # Hypothesis may draw a program twice
+    share = (modes["FULL"] + modes["PIECEWISE"]) / modes.total()
+    print(f"\n{len(seen)} programs of {len(sources)} models, {modes.total()} steps, {share:.1%} replayed: {dict(modes)}")
+    assert len(seen) == PROGRAMS
+    assert share >= 0.5
+
+
+def without_address_check(monkeypatch):
+    monkeypatch.setattr(store, "data_ptr", lambda tensor: 0)
+
+
+def without_filler_reset(monkeypatch):
+    stage = Staging.stage
+
+    def stage_real_rows(self, views, tensors, num_tokens):
+        left = {name: views[name][num_tokens:].clone() for name in tensors}
+        stage(self, views, tensors, num_tokens)
+        for name, rows in left.items():
+            views[name][num_tokens:] = rows
+
+    monkeypatch.setattr(Staging, "stage", stage_real_rows)
+
+
+def without_padding_proof(monkeypatch):
+    for module in (dropin, padded):
+        monkeypatch.setattr(module, "prove", lambda *args: dataclasses.replace(padding.prove(*args), unsafe={}))
+
+
+def without_output_copy(monkeypatch):
+    replay = Frame._replay
+
+    def replay_in_pool(self, graphs, args, sizes, route):
+        return replay(self, graphs, args, sizes, dataclasses.replace(route, copy=False))
+
+    monkeypatch.setattr(Frame, "_replay", replay_in_pool)
+
+
+@pytest.mark.parametrize(
+    ("remove", "door"),
+    [
+        (without_address_check, "drop-in"),
+        (without_address_check, "runner"),
+        (without_filler_reset, "runner"),
+        (without_padding_proof, "drop-in"),
+        (without_padding_proof, "runner"),
+        (without_output_copy, "drop-in"),
+        (without_output_copy, "runner"),
+    ],
+)
+def test_removing_a_safeguard_is_caught(remove, door):
+    caught = []
+
+    def visit(program):
+        program = dataclasses.replace(program, old_storage_lives=True)  # a stale graph must not read freed memory
+        if caught:
+            return
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            remove(monkeypatch)
+            try:
+                run(program)
+            except Mismatch:
+                caught.append(program)
+            except (IndexError, RuntimeError):  # loud, so not the fault that is looked for
+                pass
+
+    for_programs(60, programs([door]), visit)
+    assert caught
+    run(caught[0])  # with the safeguard back, the same program is right
