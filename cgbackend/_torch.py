@@ -304,7 +304,7 @@ def python_side_effects() -> list[str]:
     """The Python objects that the frame being compiled changes."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    effects = InstructionTranslator.current_tx().output.side_effects
+    effects: Any = InstructionTranslator.current_tx().output.side_effects
     changed = [v for v in effects._get_modified_vars() if v.source is not None and not _is_new(v)]
     return [v.source.name for v in changed if not _is_restored(v, effects.store_attr_mutations.get(v))]
 
@@ -318,7 +318,8 @@ def deferred_writes() -> dict[tuple[int, str | None], str]:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     tx = InstructionTranslator.current_tx()
-    effects, writes = tx.output.side_effects, {}
+    effects: Any = tx.output.side_effects
+    writes: dict[tuple[int, str | None], str] = {}
     for identity, variable in effects.id_to_variable.items():
         if variable.source is None or _is_new(variable) or not effects.is_modified(variable):
             continue
@@ -438,6 +439,13 @@ def plain_inductor(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callabl
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(gm, list(example_inputs), config_patches={"triton.cudagraphs": False})  # type: ignore[return-value]
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """In code that Inductor compiles, the tensor is written to memory and not inlined into its readers."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order(tensor, tensor.stride())
 
 
 def has_cpp_compiler() -> bool:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from cgbackend import _torch
-from cgbackend.passes.rewrites import has_few_rows, linear_as_sum
+from cgbackend.passes.rewrites import has_few_rows, linear_as_sum, most_rows
 from cgbackend.passes.shapes import Spec, Sym, evaluator, substitute, symbols_in
 from cgbackend.passes.trace import Trace, facts, leaves
 
@@ -86,9 +86,9 @@ class Piece:
             if step.body is not None:
                 bodies[f"body_{index}"] = step.body
                 values.append(graph.get_attr(f"body_{index}"))
-            elif index in as_sums:
+            elif index in as_sums and (x := step.operands[0]):
                 args, kwargs = fx.node.map_aggregate((args, kwargs), as_proxy)
-                values.append(linear_as_sum(*args, **kwargs).node)  # type: ignore[attr-defined]
+                values.append(linear_as_sum(most_rows(x, fixed), *args, **kwargs).node)  # type: ignore[attr-defined]
             else:
                 values.append(graph.create_node(step.op, step.target, args, kwargs))
         enter(())

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from cgbackend import _torch
 from cgbackend.kernels.checks import CUDA_DTYPES, CUDA_MAX_HEAD_SIZE
 from cgbackend.kernels.decode import decode_attention, mask_extent
 from cgbackend.passes.build import insert
@@ -120,7 +121,22 @@ def has_few_rows(x: Spec, weight: Spec, sizes: Mapping[sympy.Symbol, int]) -> bo
     return len(weight.shape) == 2 and weight.strides[1] == 1 and 0 < rows <= FEW_ROWS.get((x.device.type, x.dtype), 0)
 
 
-def linear_as_sum(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Accumulates in float32, as the matrix product does."""
-    total = (input.unsqueeze(-2).float() * weight.float()).sum(-1)
-    return (total if bias is None else total + bias).to(input.dtype)
+def most_rows(x: Spec, fixed: Mapping[sympy.Symbol, int]) -> int:
+    """For `linear_as_sum`. Where the count varies, one piece of code serves every count up to the limit."""
+    rows = substitute(product(x.shape[:-1]), fixed)
+    return rows if isinstance(rows, int) else FEW_ROWS[x.device.type, x.dtype]
+
+
+def linear_as_sum(most_rows: int, /, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Accumulates in float32, as the matrix product does.
+
+    There is a sum for each row and each half of the weight. Inductor fuses them into one loop, which reads the weight
+    once for all rows, and as two streams, which memory serves faster than one.
+    """
+    flat = input.reshape(-1, input.shape[-1]).float()
+    count, half = flat.shape[0], weight.shape[0] // 2
+    # Stored, or whatever made the input would be computed again for each row of the weight.
+    rows = _torch.stored(flat[torch.arange(most_rows, device=flat.device).clamp(max=count - 1)])
+    halves = weight[:half].float(), weight[half:].float()
+    total = torch.stack([torch.cat([(rows[i] * part).sum(-1) for part in halves]) for i in range(most_rows)])[:count]
+    return (total if bias is None else total + bias).to(input.dtype).view(input.shape[:-1] + weight.shape[:1])

@@ -76,10 +76,11 @@ def test_masked_decode_reads_only_the_used_part_of_a_static_cache(mask_dtype, de
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_linear_as_a_sum(dtype):
-    x, weight, bias = torch.randn(2, 1, 96), torch.randn(24, 96), torch.randn(24)
+@pytest.mark.parametrize(("rows", "most", "outputs"), [((2, 1), 2, 24), ((1, 3), 4, 7), ((), 1, 1)])
+def test_a_linear_as_a_sum(dtype, rows, most, outputs):
+    x, weight, bias = torch.randn(*rows, 96), torch.randn(outputs, 96), torch.randn(outputs)
     x, weight, bias = x.to(dtype), weight.to(dtype), bias.to(dtype)
-    assert_close(linear_as_sum(x, weight, bias), F.linear(x.double(), weight.double(), bias.double()).to(dtype))
+    assert_close(linear_as_sum(most, x, weight, bias), F.linear(x.double(), weight.double(), bias.double()).to(dtype))
 
 
 @pytest.mark.inductor
@@ -87,11 +88,11 @@ def test_only_a_linear_with_few_rows_becomes_a_sum():
     model = torch.nn.Linear(64, 32).bfloat16()
     fast, limit = compiled(model, dynamic=True, compiler="inductor"), FEW_ROWS["cpu", torch.bfloat16]
     with counting() as steps:
-        for rows in (2, 2, 64, 64):
+        for rows in (2, 2, 3, 4, 64, 64):
             x = torch.randn(rows, 64).bfloat16()
             assert_close(fast(x), model(x))
-    assert steps == {"NONE": 2, "PIECEWISE": 2}
+    assert steps == {"NONE": 3, "PIECEWISE": 3}
     (step,) = steps_of_latest_graph()
     assert step.code.piece.few_row_linears([limit])
     assert not step.code.piece.few_row_linears([limit + 1])
-    assert len(step.code.variants) == 2
+    assert [len(compiled) for compiled in step.code.variants.values()] == [1, 1]
