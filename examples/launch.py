@@ -24,9 +24,10 @@ def joined() -> Iterator[tuple[torch.device, dist.ProcessGroup, dist.ProcessGrou
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
-    assert dist.group.WORLD is not None
+    world, cpu_group = dist.group.WORLD, dist.new_group(backend="gloo", timeout=TIMEOUT)
+    assert world is not None and isinstance(cpu_group, dist.ProcessGroup)
     try:
-        yield device, dist.group.WORLD, dist.new_group(backend="gloo", timeout=TIMEOUT)
+        yield device, world, cpu_group
     finally:
         cgbackend.reset()  # NCCL cannot shut down while a graph holds its collectives
         dist.destroy_process_group()

@@ -88,7 +88,8 @@ class Pages:
     def tensors(self, spans: Sequence[Span]) -> dict[str, Tensor]:
         """PagedModel's inputs, on the CPU. The logits are those of each span's last row."""
         model = self.model
-        ids, positions, slots, rows, lengths = [], [], [], [], []
+        positions: list[int] = []
+        ids, slots, rows, lengths = [], [], [], []
         for span in spans:
             row, all_slots = self.held[span.request]
             end = span.start + len(span.tokens)

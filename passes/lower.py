@@ -305,7 +305,8 @@ def _is_foreign(node: fx.Node) -> bool:
 def _runner(node: fx.Node, args: Any, kwargs: Any, scope: tuple[tuple[Any, ...], ...]) -> Any:
     def run(scope: tuple[tuple[Any, ...], ...] = scope) -> Any:
         if scope:
-            with torch.autocast(*(*scope[0], False)):
+            device_type, dtype, enabled = scope[0]
+            with torch.autocast(device_type, dtype, enabled, cache_enabled=False):
                 return run(scope[1:])
         target: Any = node.target
         return getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)

@@ -124,7 +124,7 @@ def _picked_by(node: fx.Node, step_inputs: Mapping[fx.Node, bool], tokens: sympy
 
 
 def _gives_last_tokens(steps: Sequence[Call]) -> bool:
-    """`offsets[1:] - 1`. Any other index made from offsets may be negative, or lie past the end for a filler request."""
+    """`offsets[1:] - 1`. Any other index made from offsets may be negative, or past the end for a filler request."""
     sign = {"aten::sub": -1, "aten::add": 1}
     starts = [call.args["start"] for call in steps if call.name == "aten::slice"]
     added = [(sign[call.name] * call.args["alpha"], call.args["other"]) for call in steps if call.name in sign]
@@ -185,7 +185,7 @@ def _declared_results(node: fx.Node, given: Sequence[Layout], padded: frozenset[
     items = {user.args[1]: user for user in node.users if user.target is operator.getitem and type(user.args[1]) is int}
     nodes = [node] if facts(node).spec else [items.get(i) for i in range(1 + max(map(int, items), default=-1))]  # type: ignore[arg-type]
     results: list[Layout | None] = []
-    for spec in (item and facts(item).spec for item in nodes):
+    for spec in (facts(item).spec if item else None for item in nodes):
         if spec and any(size not in seen and padded.intersection(symbols_in([size])) for size in spec.shape):
             raise _Unsafe(IRREGULAR)
         results.append(tuple(map(seen.get, spec.shape)) if spec else None)
@@ -202,7 +202,7 @@ def judge_calls(
         for output, layout in zip(call.outputs, _judge_call(call, layouts, padded, pickable), strict=True):
             if layouts.setdefault(output.id, layout) != layout:
                 raise _Unsafe(MIXES)
-    return [result and layouts.get(result.id) for result in probe.results]
+    return [layouts.get(result.id) if result else None for result in probe.results]
 
 
 def _judge_call(
@@ -235,9 +235,9 @@ def _judge_call(
         rows = layouts[operands[0].id][call.args["dim"]]
         if rows is None and sized:
             raise _Unsafe(SIZE_AS_VALUE)
-        if rows is not None and rows.extra and (call.args["start"] == 1 or call.args["end"] == -1):
-            if call.outputs[0].shape == (rows.symbol,):
-                return [(Rows(rows.symbol),)]
+        drops_one = call.args["start"] == 1 or call.args["end"] == -1
+        if rows is not None and rows.extra and drops_one and call.outputs[0].shape == (rows.symbol,):
+            return [(Rows(rows.symbol),)]
     wiring = rule(call)
     if rule in rules.LOOKUPS and pickable is not None:
         table, dims = wiring[0]

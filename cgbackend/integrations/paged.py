@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from cgbackend.kernels.checks import expect_shard
 from cgbackend.kernels.merge import merge_attention, merge_embeddings
@@ -213,7 +213,7 @@ def _refusal(module: nn.Module, why: str) -> ValueError:
 
 
 def _check_config(model: Any) -> None:
-    if not isinstance(model, nn.Module) or not hasattr(model, "get_output_embeddings"):
+    if not isinstance(model, PreTrainedModel):
         raise TypeError(f"PagedModel takes a transformers model; got {type(model).__name__}")
     if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
         raise _refusal(model, "is not a decoder with a language model head")

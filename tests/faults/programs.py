@@ -1,7 +1,7 @@
 """Small generated models, and scripts of steps that drive them.
 
-Each value of a program is [tokens, 8] in float64. In a template, `{a}` and `{b}` are any earlier values and `{w}` is one
-that may be written.
+Each value of a program is [tokens, 8] in float64. In a template, `{a}` and `{b}` are any earlier values and `{w}` is
+one that may be written.
 """
 
 from dataclasses import dataclass

@@ -48,7 +48,9 @@ def test_generated_programs_equal_eager(device):
 
     for_programs(PROGRAMS + PROGRAMS // 4, programs(), visit, SEED)  # Hypothesis may draw a program twice
     share = (modes["FULL"] + modes["PIECEWISE"]) / modes.total()
-    print(f"\n{len(seen)} programs of {len(sources)} models, {modes.total()} steps, {share:.1%} replayed: {dict(modes)}")
+    print(
+        f"\n{len(seen)} programs of {len(sources)} models, {modes.total()} steps, {share:.1%} replayed: {dict(modes)}"
+    )
     assert len(seen) == PROGRAMS
     assert share >= 0.5
 

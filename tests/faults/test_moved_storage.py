@@ -4,7 +4,6 @@ import copy
 import gc
 import weakref
 
-import pytest
 import torch
 from torch import nn
 

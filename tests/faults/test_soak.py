@@ -37,7 +37,7 @@ def assert_flat(name, warm, steps):
 def test_steps_at_random_sizes(count, door, device):
     largest, draw = count // 40, random.Random(0)
     model = Between(middle=lambda self, h: h + rotate(self.first(h)))
-    options = {"cudagraph_capture_sizes": None, "max_cudagraph_capture_size": largest, "max_num_seqs": largest}
+    options = {"cudagraph_capture_sizes": None, "max_cudagraph_capture_size": largest, "max_num_seqs": 2 * largest}
     pair = Twins(model, door, None, device, **options)
 
     def step(num_tokens, decode):

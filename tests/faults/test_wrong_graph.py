@@ -115,7 +115,9 @@ def test_pieces_that_differ_only_in_a_constant_share_no_code(device):
         check("the result", pair.compiled(x), model(x))
 
 
-@pytest.mark.parametrize(("k", "sizes", "most"), [(2, [1, 2, 4, 8, 16, 24], 8), (6, [1, 2, 4, 8, 16, 24, 32, 40, 42], 6)])
+@pytest.mark.parametrize(
+    ("k", "sizes", "most"), [(2, [1, 2, 4, 8, 16, 24], 8), (6, [1, 2, 4, 8, 16, 24, 32, 40, 42], 6)]
+)
 def test_every_decode_batch_is_full(k, sizes, most, device):
     options = {"num_speculative_tokens": k, "cudagraph_capture_sizes": sizes, "max_num_seqs": most}
     pair = Twins(Net(), "runner", None, device, **options)

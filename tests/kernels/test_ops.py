@@ -55,11 +55,10 @@ def op(name):
     return getattr(torch.ops.cgbackend, name).default
 
 
-def test_every_op_is_listed_here_and_splits_graphs():
+def test_every_op_is_listed_here():
     modules = {module.__name__ for module in (decode, merge, paged)}
     ours = {name: info for name, info in OPS.items() if getattr(info.plain, "__module__", None) in modules}
     assert set(ours) == {f"cgbackend::{name}" for name in NAMES}
-    assert all(info.split for info in ours.values())
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from cgbackend.passes.shapes import plain
 from cgbackend.runtime.rows import cut
 
 FILLER_ROWS = 3
-UNDEFINED = {"aten::empty", "aten::empty_like", "aten::new_empty"}
+UNDEFINED = [{"aten::empty"}, {"aten::empty_like"}, {"aten::new_empty"}]
 aten = torch.ops.aten
 
 
@@ -39,7 +39,9 @@ def judge(function, leaves, structure, axes, length):
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, torch.Tensor):
             with mode:
-                fakes[i] = torch.empty([tokens if (i, d) in axes else n for d, n in enumerate(leaf.shape)], dtype=leaf.dtype)
+                fakes[i] = torch.empty(
+                    [tokens if (i, d) in axes else n for d, n in enumerate(leaf.shape)], dtype=leaf.dtype
+                )
             given.append(tuple(Rows(symbol) if (i, d) in axes else None for d in range(leaf.dim())))
     call = functools.partial(invoke, function, fakes, structure)
     try:
@@ -97,11 +99,13 @@ def check_call(function, args, kwargs, most=None):
             found = tree_leaves(invoke(function, with_filler(leaves, axes, filler), structure))
             for a, b, layout in zip(found, wanted, layouts, strict=True):
                 if isinstance(b, torch.Tensor):
-                    padded = [(d, length, length + FILLER_ROWS, rows.inner) for d, rows in enumerate(layout or ()) if rows]
+                    padded = [
+                        (d, length, length + FILLER_ROWS, rows.inner) for d, rows in enumerate(layout or ()) if rows
+                    ]
                     a = cut(a, [(*axis[:3], int(axis[3])) for axis in reversed(padded)])
                     where = f"{sorted(seen.names)} with token axes {sorted(axes)} and filler {filler}"
                     assert a.shape == b.shape, where
-                    if not seen.names <= UNDEFINED:
+                    if seen.names - {"aten::detach"} not in UNDEFINED:
                         torch.testing.assert_close(a, b, equal_nan=True, rtol=1e-4, atol=1e-4, msg=where)
         admitted.update(name if name.endswith("__") else name.removesuffix("_") for name in seen.names)
     return admitted
@@ -120,8 +124,8 @@ def table_cases():
     x, ints, index = r(3, 4), below(5, 3, 4), below(4, 3, 2)
     unary = """clone alias detach lift_fresh zero zeros_like ones_like empty_like gelu silu mish softplus hardtanh
         hardsigmoid hardswish leaky_relu elu celu t"""
-    along = """cumsum cumprod logcumsumexp cummax cummin sort glu sum nansum mean prod amax amin max min argmax argmin any
-        all var std var_mean std_mean logsumexp _safe_softmax unsqueeze"""
+    along = """cumsum cumprod logcumsumexp cummax cummin sort glu sum nansum mean prod amax amin max min argmax argmin
+        any all var std var_mean std_mean logsumexp _safe_softmax unsqueeze"""
     yield from ((getattr(aten, name), x) for name in unary.split())
     yield from ((getattr(aten, name), r(6, 4), dim) for name in along.split() for dim in (0, -1))
     yield from ((getattr(aten, f"__{name}__"), ints, ints) for name in ("and", "or", "xor", "lshift", "rshift"))
@@ -216,7 +220,9 @@ def test_torchs_own_samples(every, samples, choices):
                 except Exception as error:
                     failures.append(f"{info.name}: {error!r} in {sample.summary()}")
             ops += admitted.total() > before
-    print(f"\n{ops} of {len(op_db[::every])} OpInfos admitted, with {len(admitted)} ATen ops in {admitted.total()} checks")
+    print(
+        f"\n{ops} of {len(op_db[::every])} OpInfos admitted, with {len(admitted)} ATen ops in {admitted.total()} checks"
+    )
     assert not failures, "\n".join(failures)
     assert ops > len(op_db[::every]) // 4
 
