@@ -157,7 +157,7 @@ def _padded(call: Call) -> Any:
 _TABLE: dict[Rule, str] = {
     pointwise: """_to_copy clone copy alias detach lift_fresh fill zero where masked_fill floor_divide expand slice
         repeat zeros_like ones_like full_like empty_like gelu silu mish softplus hardtanh hardsigmoid hardswish
-        leaky_relu elu celu threshold rsub polar complex __and__ __or__ __xor__ __lshift__ __rshift__""",
+        leaky_relu elu celu threshold rsub polar complex __lshift__ __rshift__""",
     factory: "zeros ones full empty new_zeros new_ones new_full new_empty",
     along(_dim): """_softmax _log_softmax _safe_softmax cumsum cumprod logcumsumexp cummax cummin sort topk cat split
         split_with_sizes unsafe_split glu scatter scatter_add scatter_reduce""",

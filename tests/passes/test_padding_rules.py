@@ -49,13 +49,17 @@ def judge(function, leaves, structure, axes, length):
             call()  # as Dynamo would, to collect its guards
         if env.replacements or not all(guard.expr.subs(symbol, length + FILLER_ROWS) for guard in env.guards):
             return None
-        seen = probe(call, [fake for fake in fakes if isinstance(fake, torch.Tensor)], plain, mode)
+        seen = probe(call, [fake for fake in fakes if isinstance(fake, torch.Tensor)], size, mode)
     except Exception:  # not a valid call at other lengths, or one that cannot be traced
         return None
     try:
         return None if seen.reads_host else (seen, padding.judge_calls(seen, given, frozenset([symbol])))
     except padding._Unsafe:
         return None
+
+
+def size(value):
+    return value if isinstance(value, int) else plain(value.node.expr)
 
 
 def invoke(function, leaves, structure):
@@ -125,10 +129,10 @@ def table_cases():
     unary = """clone alias detach lift_fresh zero zeros_like ones_like empty_like gelu silu mish softplus hardtanh
         hardsigmoid hardswish leaky_relu elu celu t"""
     along = """cumsum cumprod logcumsumexp cummax cummin sort glu sum nansum mean prod amax amin max min argmax argmin
-        any all var std var_mean std_mean logsumexp _safe_softmax unsqueeze"""
+        any all logsumexp _safe_softmax unsqueeze"""
     yield from ((getattr(aten, name), x) for name in unary.split())
     yield from ((getattr(aten, name), r(6, 4), dim) for name in along.split() for dim in (0, -1))
-    yield from ((getattr(aten, f"__{name}__"), ints, ints) for name in ("and", "or", "xor", "lshift", "rshift"))
+    yield from ((getattr(aten, f"__{name}__"), ints, ints) for name in ("lshift", "rshift"))
     yield from ((getattr(aten, name), x, r(3, 4)) for name in ("copy", "floor_divide", "rsub", "polar", "complex"))
     for factory in (torch.zeros, torch.ones, torch.empty, functools.partial(torch.full, fill_value=2.0)):
         yield (lambda t, factory=factory: factory(t.shape)), x
@@ -140,6 +144,7 @@ def table_cases():
         yield from ((op, [x, r(3, 4)], dim) for op in (torch.cat, torch.stack))
         yield from ((op, x, dim, below(3, 3, 4), r(3, 4)) for op in (torch.scatter, torch.scatter_add))
         yield torch.scatter_reduce, x, dim, below(3, 3, 4), r(3, 4), "amax"
+        yield from ((op, x, dim) for op in (torch.var, torch.std, torch.var_mean, torch.std_mean))
         yield torch.gather, x, dim, below(3, 3, 4)
         yield torch.index_select, x, dim, below(3, 5)
         yield torch.flip, x, [dim]
