@@ -18,6 +18,7 @@ from bench.workloads import (
     tokens,
 )
 from cgbackend import Batch, Config, PerToken, Runner
+from cgbackend.passes.rewrites import FEW_ROWS
 
 OURS = ("cgbackend, no rewrites", "cgbackend")
 NOT_SLOWER = ">= 0.95"
@@ -69,6 +70,22 @@ def test_growing_cache(benchmark):
     mostly("PIECEWISE")
     ratios = against(medians, "inductor", NOT_SLOWER)
     record(benchmark, "SmolLM2 decode, growing cache", medians, ratios, contenders["cgbackend"].step)
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(key[1], rows) for key, rows in FEW_ROWS.items()], ids=str)
+def test_few_row_linears(benchmark, dtype, rows):
+    """SmolLM2's thirty feed-forward blocks, at the most rows for which a linear becomes a sum."""
+    blocks = [layer.mlp for layer in smol().to(dtype).model.layers]
+    x = torch.randn(rows, blocks[0].hidden_size, dtype=dtype)
+
+    def contender(name):
+        step = compile_as(name, call_with, dynamic=False)
+        return Contender(lambda: [step(block, {"x": x}) for block in blocks][-1])
+
+    medians = take_turns({name: contender(name) for name in ("eager", *OURS)}, rounds=60)
+    mostly("PIECEWISE")
+    ratio = medians["cgbackend, no rewrites"] / medians["cgbackend"]
+    record(benchmark, f"Linears, {rows} x {dtype}", medians, {"sums over matrix products": (ratio, ">= 1")})
 
 
 def test_prefill(benchmark):

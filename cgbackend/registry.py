@@ -41,8 +41,8 @@ class OpInfo:
     """The op talks to other ranks."""
     plain: Callable[..., Any] | None = None
     """For our own kernels, the PyTorch form. The CPU engine replays it as one launch."""
-    into: Callable[..., Any] | None = None
-    """The same, taking the outputs first and writing them."""
+    bind: Callable[..., Callable[[], Any]] | None = None
+    """Takes the outputs and then the arguments, all at fixed addresses, and gives a faster launch than `plain`."""
 
 
 OPS: dict[str, OpInfo] = {}
@@ -52,14 +52,19 @@ _LIBRARY = torch.library.Library("cgbackend", "FRAGMENT")
 
 
 def define_kernel(
-    schema: str, *, plain: Callable[..., Any], cuda: Callable[..., Any], fake: Callable[..., Any]
+    schema: str,
+    *,
+    plain: Callable[..., Any],
+    cuda: Callable[..., Any],
+    fake: Callable[..., Any],
+    bind: Callable[..., Callable[[], Any]] | None = None,
 ) -> Callable[..., Any]:
     """Define `torch.ops.cgbackend.<name>` with its PyTorch form for the CPU and its Triton launcher for CUDA."""
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, plain, "CPU")
     _LIBRARY.impl(name, cuda, "CUDA")
     torch.library.register_fake(f"cgbackend::{name}", fake, lib=_LIBRARY)
-    OPS[f"cgbackend::{name}"] = OpInfo(plain=plain)
+    OPS[f"cgbackend::{name}"] = OpInfo(plain=plain, bind=bind)
     return getattr(torch.ops.cgbackend, name).default
 
 

@@ -1,5 +1,8 @@
 """Masked SDPA for one query token, reading only the part of a static cache that is in use."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -7,16 +10,19 @@ from torch.nn.functional import scaled_dot_product_attention
 from cgbackend.kernels.checks import FLOAT_DTYPES, expect, expect_cuda_heads, expect_groups
 from cgbackend.registry import define_kernel
 
+BLOCK = 32
+"""Extents are whole blocks, so that the CPU's SDPA, which builds code for each new length, meets few lengths."""
+
 
 def _extent_output(mask: Tensor) -> Tensor:
     expect("mask", mask, ("batch", "heads", 1, "keys"), (torch.bool,), mask.device)
-    return mask.new_ones(1, dtype=torch.int32)
+    return mask.new_full((1,), BLOCK, dtype=torch.int32)
 
 
 def _extent_plain(mask: Tensor) -> Tensor:
     extent = _extent_output(mask)
     attended = mask.any((0, 1, 2)).nonzero()
-    return extent.add_(attended[-1]) if len(attended) else extent
+    return extent.add_(int(attended[-1]) // BLOCK * BLOCK) if len(attended) else extent
 
 
 def _extent_cuda(mask: Tensor) -> Tensor:
@@ -24,14 +30,14 @@ def _extent_cuda(mask: Tensor) -> Tensor:
 
     extent = _extent_output(mask)
     with torch.cuda.device_of(mask):
-        decode_triton.raise_extent(extent, mask)
+        decode_triton.raise_extent(extent, mask, BLOCK)
     return extent
 
 
 mask_extent = define_kernel(
     "mask_extent(Tensor mask) -> Tensor", plain=_extent_plain, cuda=_extent_cuda, fake=_extent_output
 )
-"""One past the last key that any row of a bool mask [B|1, H|1, 1, S] attends, and at least 1, as int32 [1]."""
+"""The end of the last block in which a bool mask [B|1, H|1, 1, S] attends a key, or of the first, as int32 [1]."""
 
 
 def _attention_output(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: Tensor, scale: float | None) -> Tensor:
@@ -47,21 +53,25 @@ def _attention_output(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: Ten
     return q.new_empty(batch, heads, 1, v.shape[3])
 
 
-def _attention_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: Tensor, scale: float | None) -> Tensor:
-    batch, heads, query_len, head_size = q.shape
-    _, kv_heads, num_keys, value_size = v.shape
-    group = heads // kv_heads
-    # This runs once a layer on steps that host overhead dominates, so the full checks run only to word an error.
-    if mask.dtype != torch.bool or query_len != 1 or heads % kv_heads or not k.shape[2] == mask.shape[3] == num_keys:
-        _attention_output(q, k, v, mask, extent, scale)
-    end = int(extent.item())
-    mask = mask.narrow(3, 0, end)
-    if mask.shape[1] != 1:
-        mask = mask.view(-1, kv_heads, group, end)
+def _bind_attention(
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: Tensor, scale: float | None
+) -> Callable[[], Tensor]:
     # With a group's heads as the query rows, each key is read once for the whole group.
-    grouped = q.view(batch, kv_heads, group, head_size)
-    out = scaled_dot_product_attention(grouped, k.narrow(2, 0, end), v.narrow(2, 0, end), mask, scale=scale)
-    return out.contiguous().view(batch, heads, 1, value_size)
+    groups = (k.shape[1], -1)
+    rows, result = (x[:, :, 0].unflatten(1, groups) for x in (q, out))
+    mask = mask if mask.shape[1] == 1 else mask[:, :, 0].unflatten(1, groups)
+
+    @functools.lru_cache(1)
+    def up_to(end: int) -> tuple[Tensor, Tensor, Tensor]:
+        return k[:, :, :end], v[:, :, :end], mask[..., :end]
+
+    return lambda: result.copy_(scaled_dot_product_attention(rows, *up_to(int(extent)), scale=scale))
+
+
+def _attention_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: Tensor, scale: float | None) -> Tensor:
+    out = _attention_output(q, k, v, mask, extent, scale)
+    _bind_attention(out, q, k, v, mask, extent, scale)()
+    return out
 
 
 def _attention_cuda(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: Tensor, scale: float | None) -> Tensor:
@@ -80,6 +90,7 @@ decode_attention = define_kernel(
     plain=_attention_plain,
     cuda=_attention_cuda,
     fake=_attention_output,
+    bind=_bind_attention,
 )
 """Grouped-query SDPA of q [B, H, 1, D] over k [B, Hkv, S, D] and v [B, Hkv, S, Dv], as a contiguous [B, H, 1, Dv].
 

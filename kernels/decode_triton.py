@@ -20,18 +20,19 @@ from cgbackend.kernels.tiles_triton import (
 
 
 @triton.jit(do_not_specialize=["num_keys"])
-def _raise_extent(extent_ptr, mask_ptr, mask_strides, num_keys, KEYS: tl.constexpr):
+def _raise_extent(extent_ptr, mask_ptr, mask_strides, num_keys, BLOCK: tl.constexpr, KEYS: tl.constexpr):
     mask_ptr += tl.program_id(0).to(tl.int64) * mask_strides[0] + tl.program_id(1).to(tl.int64) * mask_strides[1]
     keys = tl.program_id(2) * KEYS + tl.arange(0, KEYS)
     attended = tl.load(mask_ptr + keys.to(tl.int64) * mask_strides[3], keys < num_keys, 0) != 0
-    tl.atomic_max(extent_ptr, tl.max(tl.where(attended, keys + 1, 0)), sem="relaxed")
+    tl.atomic_max(extent_ptr, tl.max(tl.where(attended, (keys // BLOCK + 1) * BLOCK, 0)), sem="relaxed")
 
 
-def raise_extent(extent: Tensor, mask: Tensor) -> None:
-    """Raise `extent` to one past the last attended key. The caller resets it, in a launch that is captured too."""
+def raise_extent(extent: Tensor, mask: Tensor, block: int) -> None:
+    """Raise `extent` to the end of the last attended block. The caller resets it, in a launch that is captured too."""
     if mask.numel():
         batch, heads, _, num_keys = mask.shape
-        _raise_extent[(batch, heads, triton.cdiv(num_keys, 2048))](extent, mask, mask.stride(), num_keys, KEYS=2048)
+        grid = (batch, heads, triton.cdiv(num_keys, 2048))
+        _raise_extent[grid](extent, mask, mask.stride(), num_keys, BLOCK=block, KEYS=2048)
 
 
 @triton.jit(do_not_specialize=["batch_size", "num_keys"])

@@ -13,16 +13,18 @@ from cgbackend.kernels.checks import CUDA_DTYPES, CUDA_MAX_HEAD_SIZE
 from cgbackend.kernels.decode import decode_attention, mask_extent
 from cgbackend.passes.build import insert
 from cgbackend.passes.shapes import Spec, product, quotient, substitute
-from cgbackend.passes.trace import Kind, Trace, facts
+from cgbackend.passes.trace import Kind, Trace, facts, update
 
 _SDPA_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
 FEW_ROWS = {("cpu", torch.bfloat16): 4, ("cpu", torch.float16): 4, ("cpu", torch.float32): 1}
 """Up to this many rows, a multiply and a sum that Inductor fuses beat the library's matrix product."""
+SMALL_CACHE = 2**18
+"""Up to this many products of a query and a key element, compiled sums over a whole cache beat a call of SDPA."""
 
 
-def rewrite_attention(trace: Trace, decode: bool) -> None:
-    """Fold repeated keys into grouped-query attention. With `decode`, also skip the unused part of a static cache."""
+def rewrite_attention(trace: Trace, decode: bool, compiled: bool) -> None:
+    """Fold repeated keys into grouped-query attention. With `decode`, also speed up reading a static cache."""
     order = {node: position for position, node in enumerate(trace.graph.nodes)}
     last_write = {facts(target).root: order[node] for node in trace.nodes for target in facts(node).writes}
     extents: dict[fx.Node, fx.Node] = {}
@@ -42,7 +44,13 @@ def rewrite_attention(trace: Trace, decode: bool) -> None:
         mask = args.get("attn_mask")
         if decode and _is_masked_decode(node, args) and facts(args["attn_mask"]).root not in last_write:
             assert isinstance(mask, fx.Node)
-            _use_decode_kernel(trace, node, args, extents, mask)
+            work = product((*_spec(args["query"]).shape, _spec(mask).shape[3]))
+            if compiled and trace.device.type == "cpu" and isinstance(work, int) and work <= SMALL_CACHE:
+                node.target, node.kwargs = attention_as_sums, {}
+                node.args = (args["query"], args["key"], args["value"], mask, args.get("scale"))
+                update(node, probe=None)  # attention that is not one ATen op gets a compiled piece
+            else:
+                _use_decode_kernel(trace, node, args, extents, mask)
     trace.remove_dead_nodes()
 
 
@@ -114,6 +122,17 @@ def _use_decode_kernel(
     # The node keeps its spec, so its result is copied if later views need other strides than the kernel's.
     node.target, node.kwargs = decode_attention, {}
     node.args = (args["query"], args["key"], args["value"], mask, extents[mask], args.get("scale"))
+
+
+def attention_as_sums(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """What `decode_attention` gives, in ops that Inductor fuses."""
+    groups = (k.shape[1], -1)
+    rows = q.float().unflatten(1, groups) * (q.shape[3] ** -0.5 if scale is None else scale)
+    scores = (rows * k.float()[:, :, None]).sum(-1).flatten(1, 2).where(mask[:, :, 0], -torch.inf)
+    # The two floors give a fully masked row zeros. Any other has a weight of 1.
+    weights = (scores - scores.amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)).exp()
+    out = (weights.unflatten(1, groups)[..., None] * v.float()[:, :, None]).sum(3).flatten(1, 2)
+    return (out / weights.sum(-1, keepdim=True).clamp(min=1)).to(q.dtype)[:, :, None]
 
 
 def has_few_rows(x: Spec, weight: Spec, sizes: Mapping[sympy.Symbol, int]) -> bool:

@@ -126,8 +126,8 @@ class _Recorder(Guard):
             pass
         elif not tensors_in(outputs):
             self.record(function, *args, **kwargs)
-        elif info and info.into and not kwargs:
-            self.record(info.into, *outputs, *args)
+        elif info and info.bind and not kwargs:
+            self.launches.append(info.bind(*self.held(outputs), *self.held(args)))
         else:
             collective = op.namespace in registry.COLLECTIVE_NAMESPACES
             self.record(_store, function, collective, outputs if len(outputs) > 1 else outputs[0], *args, **kwargs)

@@ -158,7 +158,7 @@ class Frame:
         merge_inputs(trace, overlaps)
         localize_writes(trace)
         if self.config.rewrites:
-            rewrite_attention(trace, decode=whole)
+            rewrite_attention(trace, decode=whole, compiled=self.config.compiler == "inductor")
         held = {
             item.node for index, item in enumerate(trace.inputs) if index in self.static or index in self.fixed_inputs
         }

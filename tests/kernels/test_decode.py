@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cgbackend.kernels.decode import decode_attention, mask_extent
+from cgbackend.kernels.decode import BLOCK, decode_attention, mask_extent
 from tests.kernels.reference import DTYPES, assert_near, attend, far_apart, normal, scattered
 
 
@@ -9,11 +9,11 @@ from tests.kernels.reference import DTYPES, assert_near, attend, far_apart, norm
 @pytest.mark.parametrize(
     ("num_keys", "attended", "extent"),
     [
-        (1, [(0, 0, 0)], 1),
-        (50, [], 1),
-        (50, [(0, 0, 3), (1, 2, 17), (1, 0, 9)], 18),
+        (1, [(0, 0, 0)], 32),
+        (50, [], 32),
+        (50, [(0, 0, 3), (1, 2, 32), (1, 0, 9)], 64),
         (2100, [(0, 1, 2047)], 2048),
-        (2100, [(0, 0, 2099), (1, 2, 5)], 2100),
+        (2100, [(0, 0, 2099), (1, 2, 5)], 2112),
     ],
 )
 def test_extent(device, num_keys, attended, extent, layout):
@@ -38,7 +38,7 @@ def check(device, mask, /, batch=None, heads=6, kv_heads=2, sizes=(64, 64), dtyp
     visible = mask.expand(batch, -1, -1, -1).transpose(1, 2)
     expected = torch.stack([attend(*request, scale)[0] for request in zip(q, k, v, visible, strict=True)])
 
-    end = 1 + max(mask.nonzero()[:, 3].tolist(), default=0)
+    end = (1 + max(mask.nonzero()[:, 3].tolist(), default=0) // BLOCK) * BLOCK
     k[:, end:] = v[:, end:] = torch.nan
     tensors = {"q": q.transpose(1, 2), "k": k.transpose(1, 2), "v": v.transpose(1, 2), "mask": mask}
     q, k, v, mask = (layouts.get(name, torch.Tensor.contiguous)(x.to(device)) for name, x in tensors.items())

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from cgbackend.kernels.decode import decode_attention
-from cgbackend.passes.rewrites import FEW_ROWS, linear_as_sum
+from cgbackend.kernels.decode import BLOCK, decode_attention
+from cgbackend.passes.rewrites import FEW_ROWS, attention_as_sums, linear_as_sum
 from cgbackend.runtime.frame import FRAMES
 from tests.helpers import compiled, counting
 
@@ -61,18 +61,38 @@ def test_heads_are_not_folded_past_a_write():
     assert "expand" in targets()
 
 
-@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float32])
-def test_masked_decode_reads_only_the_used_part_of_a_static_cache(mask_dtype, device):
+def decode_across_a_block(capacity, mask_dtype=torch.bool, device="cpu", **options):
     def fn(q, cache, position):
         cache.index_copy_(2, position, q[:, :2])
-        mask = (torch.arange(16, device=device) <= position).view(1, 1, 1, 16).to(mask_dtype)
+        mask = (torch.arange(capacity, device=device) <= position).view(1, 1, 1, -1).to(mask_dtype)
         position.add_(1)
         keys = each_head_twice(cache)
         return F.scaled_dot_product_attention(q, keys, keys, mask).transpose(1, 2).reshape(2, 1, -1)
 
-    q, cache = torch.randn(2, 4, 1, 64, device=device), torch.randn(2, 2, 16, 64, device=device)
-    replayed(fn, q, cache, torch.tensor([3], device=device), mode="FULL")
-    assert (decode_attention in targets()) == (mask_dtype is torch.bool)
+    q, cache = torch.randn(2, 4, 1, 64, device=device), torch.randn(2, 2, capacity, 64, device=device)
+    replayed(fn, q, cache, torch.tensor([BLOCK - 2], device=device), mode="FULL", **options)
+    return targets()
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float32])
+def test_masked_decode_reads_only_the_used_part_of_a_static_cache(mask_dtype, device):
+    assert (decode_attention in decode_across_a_block(80, mask_dtype, device)) == (mask_dtype is torch.bool)
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize(("capacity", "target"), [(512, attention_as_sums), (513, decode_attention)])
+def test_only_attention_over_a_small_cache_becomes_sums(capacity, target):
+    assert target in decode_across_a_block(capacity, compiler="inductor")
+
+
+@pytest.mark.parametrize("mask_shape", [(1, 1), (2, 1), (1, 6), (2, 6)])
+@pytest.mark.parametrize(("kv_heads", "scale"), [(6, None), (2, 0.3)])
+def test_attention_as_sums(mask_shape, kv_heads, scale):
+    q, k, v = torch.randn(2, 6, 1, 8), torch.randn(2, kv_heads, 11, 8), torch.randn(2, kv_heads, 11, 5)
+    holes = torch.rand(*mask_shape, 1, 11) > 0.5
+    for mask in (holes, torch.zeros_like(holes)):
+        wanted = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+        assert_close(attention_as_sums(q, k, v, mask, scale), wanted)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
