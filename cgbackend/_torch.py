@@ -427,6 +427,8 @@ _PATCHES = {
     "freezing": False,  # layers share one piece, so weights stay inputs
     "fallback_random": True,  # eager's random stream
 }
+_GRAIN = 32768
+"""ATen keeps a loop with less work than this on one thread. Inductor's default spends a small step in barriers."""
 
 
 def compile_lock() -> Any:
@@ -491,7 +493,9 @@ def compile_piece(
             if node.op == "call_method":
                 node.args[0].meta.setdefault("example_value", inputs[-1] if inputs else None)
         with torch._guards.tracing(torch._guards.TracingContext(mode)):
-            compiled: Any = compile_fx(module, inputs, config_patches=_PATCHES)
+            # Only where no size varies: code for a small hint may be given any amount of work.
+            grain = {} if hints else {"cpp.min_chunk_size": max(_GRAIN // torch.get_num_threads(), 1)}
+            compiled: Any = compile_fx(module, inputs, config_patches=_PATCHES | grain)
     guards = (env.produce_guards_expression(symbols) or "True").replace("L['", "").replace("']", "")
     names = ", ".join(f"t{index}" for index in range(len(symbols)))
     return compiled, eval(f"lambda {names}: {guards}", dict(SYMPY_INTERP))

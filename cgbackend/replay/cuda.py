@@ -1,14 +1,13 @@
 """The CUDA engine: `torch.cuda.CUDAGraph`, one pool and one capture stream for each device."""
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from cgbackend import _torch
+from cgbackend import _torch, collector
 from cgbackend.replay.engine import Buffer, Captured, Engine
 from cgbackend.replay.guard import Guard
 
@@ -43,13 +42,13 @@ class CUDAEngine(Engine):
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         """Not `torch.cuda.graph`, which synchronises and empties the caches on each entry."""
-        graph, current, collecting = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), gc.isenabled()
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self.stream.wait_stream(current)
-        gc.disable()  # a collected graph would be destroyed in mid-capture
         try:
             # cuBLAS then takes its workspace from the pool, where nobody else can free it under a graph.
             _torch.clear_blas_workspaces()
-            with torch.cuda.stream(self.stream), warnings.catch_warnings():
+            # A graph that the collector found would be destroyed in mid-capture.
+            with collector.paused(), torch.cuda.stream(self.stream), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The CUDA Graph is empty")
                 graph.capture_begin(self.pool, capture_error_mode="thread_local")
                 try:
@@ -61,8 +60,6 @@ class CUDAEngine(Engine):
         finally:
             _torch.clear_blas_workspaces()
             current.wait_stream(self.stream)
-            if collecting:
-                gc.enable()
 
     def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cgbackend import _torch
+from cgbackend import _torch, collector
 from cgbackend.config import Config
 from cgbackend.passes.pieces import Piece
 from cgbackend.passes.shapes import evaluator
@@ -78,7 +78,8 @@ class Code:
 
         counters.log.info("Compiling piece %d, of %d nodes", counters.COUNTERS.compiles + 1, len(piece.steps))
         try:
-            compiled = _torch.compile_piece(piece.module(fixed, as_sums), hints, make_inputs)
+            with collector.paused():
+                compiled = _torch.compile_piece(piece.module(fixed, as_sums), hints, make_inputs)
         except Exception as error:
             require_cpp_compiler(error)
             folder = _torch.inductor_cache_folder()

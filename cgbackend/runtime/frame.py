@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import Parameter
 
-from cgbackend import _torch
+from cgbackend import _torch, collector
 from cgbackend.config import Config
 from cgbackend.dispatch.rules import FULL, NONE
 from cgbackend.modes import AttentionSupport, CUDAGraphMode
@@ -27,10 +27,10 @@ from cgbackend.replay import engine_for
 from cgbackend.runtime import counters, reasons, store
 from cgbackend.runtime.graphs import Full, Piecewise
 from cgbackend.runtime.hidden import Unwatchable
+from cgbackend.runtime.overlaps import OverlapFinder, Overlaps
 from cgbackend.runtime.program import Program
 from cgbackend.runtime.steps import Sizes, picker
 
-Overlaps = tuple[tuple[int, ...], ...]
 FRAMES: "weakref.WeakValueDictionary[int, Frame]" = weakref.WeakValueDictionary()
 _NO_SCOPE = contextlib.nullcontext()
 
@@ -86,8 +86,7 @@ class Frame:
         roots = trace.written_roots()
         self.written = [index for index, item in enumerate(trace.inputs) if item.node in roots]
         self.static = {index for index in self.tensors if trace.inputs[index].static}
-        self._pick_tensors = picker(self.tensors)
-        self._last_overlaps: tuple[tuple[int, ...], Overlaps] = ((), ())
+        self.overlaps = OverlapFinder(self.tensors, self.written, self.static)
         infos = [info for node in trace.nodes if (info := facts(node).info)]
         self.support = min((info.support for info in infos), default=AttentionSupport.ALWAYS)
         self.collective = next((node for node in trace.nodes if _is_collective(node)), None)
@@ -123,22 +122,8 @@ class Frame:
     def trim(self, node: fx.Node, value: Tensor) -> Tensor:
         return value
 
-    def overlaps(self, args: Sequence[Any]) -> Overlaps:
-        """The groups of inputs that share a storage which the graph writes."""
-        identities = tuple(map(id, map(Tensor.untyped_storage, self._pick_tensors(args))))
-        last, found = self._last_overlaps
-        if identities != last:
-            found = ()
-            if len(set(identities)) < len(identities):
-                groups: dict[int, list[int]] = {}
-                for index, identity in zip(self.tensors, identities, strict=True):
-                    groups.setdefault(identity, []).append(index)
-                found = tuple(tuple(g) for g in groups.values() if len(g) > 1 and not set(self.written).isdisjoint(g))
-            self._last_overlaps = identities, found
-        return found
-
     def variant(self, mode: CUDAGraphMode, whole: bool, args: Sequence[Any]) -> Variant:
-        overlaps = self.overlaps(args) if self.written else ()
+        overlaps = self.overlaps(args, self.read_sizes(args)) if self.written else ()
         variant = self.variants.get((mode, whole, overlaps))
         if variant is None:
             with _torch.compile_lock():
@@ -261,7 +246,8 @@ class Frame:
             options = self.collective is not None, self.known_storages(), self.config.verify
             make = functools.partial(Full, engine, program, args, sizes, variant.copied, self.written, *options)
         try:
-            graphs = make()
+            with collector.paused():
+                graphs = make()
         except Exception as error:
             out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
             failure = reasons.OUT_OF_MEMORY if out_of_memory else reasons.CAPTURE_FAILED
