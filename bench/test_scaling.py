@@ -1,6 +1,7 @@
 """Ten times the layers, sizes or requests, on the thin model: compiling stays flat, and the rest is at most linear."""
 
 from collections import Counter
+from statistics import median
 
 import cgbackend
 from bench.harness import Contender, record, seconds, take_turns
@@ -45,7 +46,8 @@ def test_scaling(benchmark, monkeypatch):
     cases = {"base": SMALL} | {axis: SMALL | {axis: 10 * count} for axis, count in SMALL.items()}
     for case in cases.values():  # so that every piece is loaded from Inductor's cache, and none is built
         measure(**case)
-    results = {name: measure(**case) for name, case in cases.items()}
+    rounds = [{name: measure(**case) for name, case in cases.items()} for _ in range(3)]
+    results = {name: {what: median(r[name][what] for r in rounds) for what in rounds[0][name]} for name in cases}
     base, targets = results.pop("base"), {"pieces": "<= 1", "compile": "<= 1.5", "capture": "<= 11", "step": "<= 11"}
     ratios = {
         f"10x {axis}, {what}": (result[what] / base[what], target)
