@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from cgbackend import _torch
-from cgbackend.passes.rewrites import has_few_rows, linear_as_sum, most_rows
+from cgbackend.passes.rewrites import attention_as_sums, has_few_rows, linear_as_sum, most_rows
 from cgbackend.passes.shapes import Spec, Sym, evaluator, substitute, symbols_in
 from cgbackend.passes.trace import Trace, facts, leaves
 
@@ -89,6 +89,8 @@ class Piece:
             elif index in as_sums and (x := step.operands[0]):
                 args, kwargs = fx.node.map_aggregate((args, kwargs), as_proxy)
                 values.append(linear_as_sum(most_rows(x, fixed), *args, **kwargs).node)  # type: ignore[attr-defined]
+            elif step.target is attention_as_sums:  # opened, as torch caches no graph that calls a function of ours
+                values.append(step.target(*fx.node.map_aggregate(args, as_proxy)).node)
             else:
                 values.append(graph.create_node(step.op, step.target, args, kwargs))
         enter(())

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 from cgbackend.kernels.decode import BLOCK, decode_attention
@@ -82,7 +83,9 @@ def test_masked_decode_reads_only_the_used_part_of_a_static_cache(mask_dtype, de
 @pytest.mark.inductor
 @pytest.mark.parametrize(("capacity", "target"), [(512, attention_as_sums), (513, decode_attention)])
 def test_only_attention_over_a_small_cache_becomes_sums(capacity, target):
+    uncached = counters["aot_autograd"]["autograd_cache_bypass"]
     assert target in decode_across_a_block(capacity, compiler="inductor")
+    assert counters["aot_autograd"]["autograd_cache_bypass"] == uncached
 
 
 @pytest.mark.parametrize("mask_shape", [(1, 1), (2, 1), (1, 6), (2, 6)])
