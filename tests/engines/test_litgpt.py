@@ -44,11 +44,8 @@ def generate(monkeypatch, next_token, model, prompt, sampling, whole_cache):
 
 
 @pytest.mark.parametrize(("whole_cache", "decode_mode"), [(False, "PIECEWISE"), (True, "FULL")])
-@pytest.mark.parametrize(
-    ("sampling", "compiler"),
-    [(GREEDY, "eager"), (SAMPLED, "eager"), pytest.param(GREEDY, "inductor", marks=pytest.mark.inductor)],
-    ids=["greedy", "sampled", "inductor"],
-)
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+@pytest.mark.parametrize("sampling", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 def test_generates_what_it_does_uncompiled(device, monkeypatch, sampling, compiler, whole_cache, decode_mode):
     model, plain = tiny_gpt(device), base.next_token
     twin, fast = copy.deepcopy(model), compiled(plain, compiler=compiler)
