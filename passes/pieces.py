@@ -90,7 +90,7 @@ class Piece:
                 args, kwargs = fx.node.map_aggregate((args, kwargs), as_proxy)
                 values.append(linear_as_sum(most_rows(x, fixed), *args, **kwargs).node)  # type: ignore[attr-defined]
             elif step.target is attention_as_sums:  # opened, as torch caches no graph that calls a function of ours
-                values.append(step.target(*fx.node.map_aggregate(args, as_proxy)).node)
+                values.append(step.target(*fx.node.map_aggregate(args, as_proxy)).node)  # type: ignore[attr-defined]
             else:
                 values.append(graph.create_node(step.op, step.target, args, kwargs))
         enter(())
