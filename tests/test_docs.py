@@ -25,7 +25,7 @@ def case(page):
 def test_snippets_run(page, tmp_path):
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(blocks(page)))
-    runpy.run_path(str(script))
+    runpy.run_path(str(script), run_name=f"snippets_of_{page.stem}")  # Dynamo remembers each module by its name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
