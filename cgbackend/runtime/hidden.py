@@ -8,8 +8,8 @@ import contextlib
 import contextvars
 import enum
 import functools
+import inspect
 import operator
-import sys
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -24,12 +24,13 @@ from cgbackend.passes.trace import Kind, Trace, describe, facts
 from cgbackend.replay.engine import data_ptr
 from cgbackend.replay.guard import capturing
 from cgbackend.runtime.context import CURRENT, forward_context
+from cgbackend.runtime.names import in_code, is_library, read_by, used_by
 
 MAX_DEPTH = 8
 MAX_OBJECTS = 20_000
 MAX_AUDITED_BYTES = 1 << 26
-_LIBRARIES = frozenset({"torch", "cgbackend", "numpy", "triton", *sys.stdlib_module_names})
 _CONSTANTS = (types.NoneType, int, float, str, enum.Enum, torch.dtype)
+_UNNAMED = "a value without a name"
 _GONE = (AttributeError, LookupError, TypeError, ValueError)
 
 Step = tuple[Callable[[Any, Any], Any], Any]
@@ -51,21 +52,63 @@ class Found(NamedTuple):
 def side_effects(trace: Trace) -> Iterator[set[Path]]:
     """Around a capture. Afterwards the set has the paths that the ops changed themselves, such as a count of calls.
 
-    An op that stored a tensor would be left holding pool memory, and would not store it again. That is undone.
+    An op that stored a tensor would be left holding pool memory, and would not store it again. One that reads a value
+    which it changes, such as its position in a cache, would replay with the old one. Both are undone and refused.
     """
     before, changed = _walk(trace), set[Path]()
+    contents = {
+        path: dict(value) if isinstance(value, dict) else list(value)
+        for path, (value, _) in before.items()
+        if isinstance(value, dict | list | deque)
+    }
     try:
         yield changed
     finally:
         after = _walk(trace)
         changed.update(path for path in after if path not in before or not _same(before[path].value, after[path].value))
-        stored = any(isinstance(after[path].value, Tensor) for path in changed)
-        for path in reversed(after) if stored else ():
-            if path in changed and path[:-1] in before:
-                _put_back(before[path[:-1]].value, *path[-1], before.get(path))
+        changed.update(before.keys() - after.keys())
+        fault = _fault(changed, before, after)
+        if fault:
+            _undo(changed, before, after, contents)
         changed.update(path[:-1] for path in after.keys() ^ before.keys())  # containers that grew or shrank
-    if stored:
-        raise Unwatchable(f"{_ops(trace)} stores a new tensor on each call")
+    if fault:
+        raise Unwatchable(f"{_ops(trace)} {fault} on each call")
+
+
+def _fault(changed: Collection[Path], before: Mapping[Path, Found], after: Mapping[Path, Found]) -> str | None:
+    if any(path in after and isinstance(after[path].value, Tensor) for path in changed):
+        return "stores a new tensor"
+    found, holders = {**before, **after}, set[Path]()
+    for path in (path for path in changed if path[:-1] not in changed):
+        while path[-1][0] is operator.getitem:  # an item goes by the names of its container
+            path = path[:-1]
+        holders.add(path)
+    written = {_name(path, found) for path, (_, first) in found.items() if path in holders or first in holders}
+    read = {_UNNAMED}.union(*(read_by(value) for value, _ in found.values())) if written else set()
+    return f"reads and changes {', '.join(sorted(written & read))}" if written & read else None
+
+
+def _undo(
+    changed: Collection[Path], before: Mapping[Path, Found], after: Mapping[Path, Found], contents: Mapping[Path, Any]
+) -> None:
+    """A holder on the way to a changed value may have been replaced too, as a tuple must be."""
+    for path in {whole[:end] for whole in changed for end in range(2, len(whole) + 1)}:
+        old, new = before.get(path), after.get(path)
+        if path[:-1] not in before or (old and new and (old.value is new.value or inspect.ismethod(old.value))):
+            continue
+        owner = before[path[:-1]].value
+        if path[:-1] in contents:
+            owner.clear()
+            (owner.update if isinstance(owner, dict) else owner.extend)(contents[path[:-1]])
+        else:
+            _put_back(owner, *path[-1], old)
+
+
+def _name(path: Path, found: Mapping[Path, Found]) -> str:
+    get, key = path[-1]
+    if get is _cell:
+        return str(found[path[:-1]].value.__code__.co_freevars[key])
+    return key if get in (getattr, _global) else _UNNAMED
 
 
 class Watch:
@@ -171,7 +214,7 @@ def _mark(value: Any) -> Any:
         return value if value == value else "nan"
     if isinstance(value, Tensor):
         return Tensor, not value.numel()
-    if isinstance(value, dict | list | tuple | set):
+    if isinstance(value, dict | list | tuple | set | deque):
         return type(value), len(value)
     return type(value), id(value) if isinstance(value, types.FunctionType | types.BuiltinFunctionType) else None
 
@@ -220,33 +263,12 @@ def _walk(trace: Trace) -> dict[Path, Found]:
         found.setdefault(path, Found(value, first))
         if leaf or len(first) > MAX_DEPTH or (known is not None and names <= known):
             continue
-        names |= _names(value) | (known or frozenset())
+        names |= used_by(value) | (known or frozenset())
         seen[id(value)] = first, names
         for get, key in _steps(value, names):
             with contextlib.suppress(*_GONE):
                 queue.append(((*first, (get, key)), get(value, key), names))
     return found
-
-
-def _is_library(module: str | None) -> bool:
-    return (module or "").split(".")[0] in _LIBRARIES
-
-
-def _names(value: Any) -> frozenset[str]:
-    """The names in a function's code, or in the methods of an object's own classes."""
-    if isinstance(value, types.MethodType):
-        return _names(value.__func__)
-    if isinstance(value, types.FunctionType):
-        return frozenset() if _is_library(value.__module__) else _code_names(value.__code__)
-    classes = [cls for cls in type(value).__mro__ if not _is_library(cls.__module__)]
-    methods = (getattr(m, "fget", m) for cls in classes for name, m in vars(cls).items() if name != "__init__")
-    return frozenset().union(*(_code_names(m.__code__) for m in methods if isinstance(m, types.FunctionType)))
-
-
-@functools.lru_cache(4096)
-def _code_names(code: types.CodeType) -> frozenset[str]:
-    inner = (_code_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return frozenset(code.co_names).union(*inner)
 
 
 def _steps(value: Any, names: frozenset[str]) -> list[Step]:
@@ -257,15 +279,15 @@ def _steps(value: Any, names: frozenset[str]) -> list[Step]:
     if isinstance(value, functools.partial):
         return [(getattr, name) for name in ("func", "args", "keywords")]
     if isinstance(value, types.FunctionType):
-        if _is_library(value.__module__):
+        if is_library(value.__module__):
             return []
-        used = sorted(_code_names(value.__code__) & value.__globals__.keys())
+        used = sorted(in_code(value.__code__) & value.__globals__.keys())
         return [*((_cell, i) for i in range(len(value.__closure__ or ()))), *((_global, name) for name in used)]
     if isinstance(value, contextvars.ContextVar):
         return [(_call, contextvars.ContextVar.get)]
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple | deque):
         return [(operator.getitem, key) for key in (value if isinstance(value, dict) else range(len(value)))]
-    if isinstance(value, types.ModuleType) and _is_library(value.__name__):
+    if isinstance(value, types.ModuleType) and is_library(value.__name__):
         return [(getattr, "forward_context")] if "forward_context" in names & vars(value).keys() else []
     if isinstance(value, Plan | Batch):  # the real counts: all else that matters is in a graph's key
         fields = {"batch"} if isinstance(value, Plan) else {"num_tokens", "num_reqs"}
@@ -274,7 +296,7 @@ def _steps(value: Any, names: frozenset[str]) -> list[Step]:
     if isinstance(value, torch.nn.Module):  # a library layer's code is not searched, so all that it holds counts
         stored |= {name for name, _ in value.named_children()}
         stored |= {name for name, _ in (*value.named_parameters(recurse=False), *value.named_buffers(recurse=False))}
-    if not _is_library(type(value).__module__):
+    if not is_library(type(value).__module__):
         kinds = (types.FunctionType, Tensor, *_CONSTANTS)
         stored |= {name for name in names if isinstance(getattr(type(value), name, ...), kinds)}
     return [(getattr, name) for name in sorted(stored)]

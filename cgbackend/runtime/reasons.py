@@ -13,7 +13,7 @@ OUT_OF_MEMORY = "out of memory during capture"
 COMPILE_FAILED = "a piece failed to compile and runs eagerly"
 GIVEN_UP = "graphs keep being dropped before they are replayed"
 TOO_MANY_GRAPHS = "the step needs more graphs than max_graphs"
-HIDDEN = "a split op uses a tensor that cannot be watched"
+HIDDEN = "a split op keeps state that a FULL graph cannot follow"
 EXACT_SIZES = "the model is not safe to pad, so it runs at exact sizes"
 SIZE_BRANCH = "the model branches on a size that padding would change"
 NOT_AGREED = "graphs with collectives need a plan that the ranks agreed on"
@@ -36,7 +36,7 @@ FIXES = {
     COMPILE_FAILED: "See the warning that was logged. If it names the cache folder, empty it or make it writable.",
     GIVEN_UP: "Keep caches and weights alive between calls, or raise max_graphs.",
     TOO_MANY_GRAPHS: "Raise max_graphs.",
-    HIDDEN: "Pass the tensor to the op as an argument, or declare it in the Runner's inputs.",
+    HIDDEN: "Keep it in a tensor that is written in place, and pass that to the op or declare it as a Runner's input.",
     EXACT_SIZES: "Move the node into an op declared with split_op(filler_safe=True), or out of the model.",
     SIZE_BRANCH: "Make the size at which the model branches a capture size.",
     NOT_AGREED: "Give the Runner group=, or pass it Plans from agree().",

@@ -1,6 +1,7 @@
 """Whatever changes between calls reaches the replay."""
 
 import types
+from collections import deque
 
 import pytest
 import torch
@@ -151,11 +152,101 @@ class Appending(nn.Module):
         return h + sum(self.history)
 
 
-@pytest.mark.parametrize("layer", [Rebinding, Appending])
-def test_a_split_op_that_stores_tensors_is_never_full(layer, door, device):
+class Sliding(Appending):
+    def __init__(self):
+        super().__init__()
+        self.history = deque(maxlen=2)
+
+
+class RebindingATuple(nn.Module):
+    def forward(self, h):
+        self.state = (getattr(self, "state", (0,))[0] + h.sum(0),)
+        return h + self.state[0]
+
+
+class Advancing(nn.Module):
+    position = 0
+
+    def forward(self, h):
+        self.position += 1
+        return h * self.position
+
+
+class AdvancingAnItem(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.written = self.read = {"position": 0}
+
+    def forward(self, h):
+        self.written["position"] += 1
+        return h * self.read["position"]
+
+
+class ReplacingItsState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.state = types.SimpleNamespace(position=0)
+
+    def forward(self, h):
+        self.state = types.SimpleNamespace(position=self.state.position + 1)
+        return h * self.state.position
+
+
+class Popping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scales = [1, 2, 3, 4, 5, 6]
+
+    def forward(self, h):
+        return h * self.scales.pop(0)
+
+
+class CountingItsLog(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log = []
+
+    def forward(self, h):
+        self.log.append(None)
+        return h * len(self.log)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Rebinding,
+        Appending,
+        Sliding,
+        RebindingATuple,
+        Advancing,
+        AdvancingAnItem,
+        ReplacingItsState,
+        Popping,
+        CountingItsLog,
+    ],
+)
+def test_a_split_op_whose_python_carries_state_is_never_full(layer, door, device):
     pair = Twins(Between(middle=lambda self, h: self.layer(h), layer=split_op(layer())), door, "FULL", device)
     assert pair.steps(3, 3, 3, 3) == ["NONE", "NONE", "PIECEWISE", "PIECEWISE"]
     assert cgbackend.stats().reasons[reasons.HIDDEN]
+
+
+def test_a_split_op_may_count_calls_that_it_never_reads(door, device):
+    counts, log, total = {"calls": 0}, [], 0
+
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, h):
+            nonlocal total
+            total += 1
+            self.calls += 1
+            counts["calls"] += 1
+            log.append("called")
+            return h.tanh()
+
+    pair = Twins(Between(middle=lambda self, h: self.layer(h), layer=split_op(Counting())), door, "FULL", device)
+    assert pair.steps(3, 3, 3, 3) == ["NONE", "FULL", "FULL", "FULL"]
 
 
 def test_a_cache_that_arrives_after_capture_is_written(door, device):
