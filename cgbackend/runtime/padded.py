@@ -95,7 +95,9 @@ class PaddedFrame(Frame):
         self.tied = any(not c.per_token and TOKENS in _symbols(trace, i) for i, c in columns.items())
         """The graph needs as many requests as tokens."""
         self.proof = prove(trace, {TOKENS, REQS}.intersection(trace.symbols), step_inputs, TOKENS)
-        self.row_indices = [index for index in columns if trace.inputs[index].node in self.proof.row_indices]
+        self.row_indices = {
+            i: column for i, column in columns.items() if trace.inputs[i].node in self.proof.row_indices
+        }
         self.layouts = {node.name: layout for node, layout in self.proof.layouts.items()}
         self.output_layouts = [self._output_layout(out) for out in trace.outputs]
         self.unsafe = self._judge(columns)
@@ -189,7 +191,10 @@ class PaddedFrame(Frame):
             for column, length in self.derived:
                 if length(*real) != column.rows(*call.real):
                     raise Unpaddable(reasons.SIZE_BRANCH, f"the graph ties the length of {column.name} to another")
-            for index in self.row_indices:
+            for index, column in self.row_indices.items():
+                # An index past the real rows must fail as it does unpadded, and not pick filler or wrap around.
+                picks, _ = column.split(args[index], column.rows(*call.real))
+                torch.empty(call.real[0], device=picks.device)[picks]
                 args[index].remainder_(call.real[0])
 
     def without_effect(self, args: Sequence[Any]) -> contextlib.AbstractContextManager[None]:

@@ -101,12 +101,15 @@ class Runner:
         try:
             batch.check(self.config.max_num_seqs)
             live = self._staging.check(batch, tensors)
+            with self._lock:
+                frame, unsafe = self._verdicts.get(batch.variant) or self._verdict(batch.variant)
+            for column in frame.row_indices.values() if frame else ():
+                column.check_row_indices(tensors.get(column.name), batch)
         except (TypeError, ValueError) as error:
             if plan is None and self._group is not None:
                 abandon(error, self._group)
             raise
         with self._lock:
-            frame, unsafe = self._verdicts.get(batch.variant) or self._verdict(batch.variant)
             plan = self._plan(batch, frame) if plan is None else self._checked(plan)
             if not plan.num_tokens:
                 return None

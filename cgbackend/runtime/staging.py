@@ -80,6 +80,13 @@ class Column:
                 steps = "equal steps" if batch.uniform_decode else "steps"
                 raise ValueError(f"input {name} must rise in {steps} from 0 to the tokens of {batch}; got {offsets}")
 
+    def check_row_indices(self, tensor: Tensor | None, batch: Batch) -> None:
+        """For an input with which the model picks token rows."""
+        if tensor is not None and tensor.is_cpu:
+            outside = [row for row in tensor.flatten().tolist() if not -batch.num_tokens <= row < batch.num_tokens]
+            if outside:
+                raise ValueError(f"input {self.name} picks row {outside[0]}, which {batch} does not have")
+
     def _check_shape(self, shape: tuple[int, ...], wanted: tuple[int, ...], batch: Batch) -> None:
         declared = self.declared
         may_be_short = {declared.axis} if declared.optional else set()

@@ -22,6 +22,8 @@ BAD_TENSORS = [
     ({"table": ZEROS.new_zeros(2, 4)}, ValueError, "table .* must have shape"),
     ({"offsets": torch.tensor([0, 1, 2])}, ValueError, r"offsets .* must have shape \[4\]"),
     ({"offsets": torch.tensor([0, 2, 2, 3])}, ValueError, "offsets must rise in equal steps"),
+    ({"picked": ZEROS + 3}, ValueError, "picked picks row 3"),
+    ({"picked": ZEROS - 4}, ValueError, "picked picks row -4"),
     ({"picked": ZEROS.to("meta")}, ValueError, "picked is on meta"),
 ]
 
@@ -125,3 +127,32 @@ def test_the_token_axis_need_not_be_first(device):
     for count, uniform, mode in ((7, False, "PIECEWISE"), (3, True, "FULL"), (1, True, "FULL"), (9, False, "NONE")):
         tensors = {"positions": torch.randint(9, (count, 3)).T, "embeds": torch.randn(1, count, 5)}
         assert pair.check(Batch(count, count if uniform else 1, uniform), tensors) == mode
+
+
+def test_a_row_index_past_the_real_rows_is_never_wrapped():
+    """Also in a graph that is traced later than the one whose indices `run` checks by name."""
+
+    class Picking(nn.Module):
+        picks = False
+
+        def forward(self, x, index):
+            return (x + 1)[index] if self.picks else x + 1
+
+    model, x = Picking(), torch.tensor([10, 20, 30])
+    runner = Runner(model, config(), {"x": PerToken(), "index": PerRequest()})
+    runner.run(Batch(3, 1), x=x, index=ZEROS[:1])
+    model.picks = True
+    for row in (2, -1, -3):
+        assert runner.run(Batch(3, 1), x=x, index=torch.tensor([row])) == x[row] + 1
+    assert cgbackend.stats().steps["PIECEWISE"] == 2
+    for row in (3, 4, -4):
+        with pytest.raises(IndexError, match="size 3"):
+            runner.run(Batch(3, 1), x=x, index=torch.tensor([row]))
+
+
+def test_the_model_sees_filler_in_what_a_step_left_out(device):
+    inputs = {"x": PerToken(width=3, filler=7, optional=True)}
+    runner = Runner(lambda x: x + 1, config(), inputs, device=device)
+    for _ in range(3):
+        assert runner.run(Batch(2, 1), x=torch.tensor([[1, 2]])).tolist() == [[2, 3, 8], [8, 8, 8]]
+    assert cgbackend.stats().steps["PIECEWISE"] == 2
