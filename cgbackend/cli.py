@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except ImportError as error:
         demo.error(f"{error}. The demo needs transformers: pip install 'cgbackend[transformers]'")
     except (OSError, ValueError) as error:
-        demo.error(f"cannot load --model {args.model!r}: {error}")
+        demo.error(f"cannot load --model {args.model!r} as a folder or as a hub name: {error}")
     inputs = _encode(tokenizer, args.prompt).to(args.device)
     length, limit = inputs.input_ids.shape[1], getattr(model.config, "max_position_embeddings", None)
     if limit is not None and length + args.max_new_tokens > limit:

@@ -112,7 +112,8 @@ def main(argv: list[str] | None = None) -> None:
 
     config = Config(cudagraph_mode=args.mode, max_cudagraph_capture_size=16, max_num_seqs=8, compiler=args.compiler)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model = AutoModelForCausalLM.from_pretrained(args.model).to("cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     requests = [
         Request(tokenizer.encode(prompt), args.max_new_tokens, arrival=2 * index, stop_tokens=[tokenizer.eos_token_id])
         for index, prompt in enumerate(args.prompts)
