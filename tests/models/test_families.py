@@ -74,5 +74,8 @@ def test_family_equals_eager(name, device, monkeypatch):
     else:
         assert (default.prefill, usual(default)) == ("PIECEWISE", "PIECEWISE")
         assert set(default.graphs) == {1}
-        assert (usual(static), causes) in (("FULL", []), ("PIECEWISE", [OWN_EXPERT_OP]))
-        assert usual(static) == "FULL" or model.config._experts_implementation != "eager"
+        if static.graphs[-1] > 1:  # Dynamo broke the step into several graphs
+            assert (usual(static), causes) == ("PIECEWISE", [])
+        else:
+            assert (usual(static), causes) in (("FULL", []), ("PIECEWISE", [OWN_EXPERT_OP]))
+            assert usual(static) == "FULL" or model.config._experts_implementation != "eager"
