@@ -33,12 +33,17 @@ class Steps:
         return Counter(self.modes[1:])
 
 
-def generate_both(model, plain, inputs, tolerance=1e-4, **settings):
-    """Asserts equal tokens, logits and cache. Returns the Steps of `model`."""
+def generate_both(model, plain, inputs, tolerance=1e-4, tie=0.0, **settings):
+    """Asserts equal tokens, logits and cache. Returns the Steps of `model`.
+
+    Rounding, and so the processor, decides between scores within `tie`. There a greedy search takes eager's token.
+    """
     seen = [Counter(cgbackend.stats().steps)]
 
     def watch(ids, scores):
         seen.append(Counter(cgbackend.stats().steps))
+        if tie:
+            return scores + tie * torch.nn.functional.one_hot(expected.sequences[:, ids.shape[1]], scores.shape[1])
         return scores
 
     settings = {"max_new_tokens": 6, "do_sample": False} | settings

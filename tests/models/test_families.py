@@ -53,7 +53,8 @@ def test_family_equals_eager(name, device, monkeypatch):
 
     def run(length, **settings):
         inputs = prompts(length, batch=2, padding=2, device=device)
-        return generate_both(model, plain, inputs, max_new_tokens=NEW_TOKENS, disable_compile=True, **settings)
+        settings |= {"max_new_tokens": NEW_TOKENS, "disable_compile": True}
+        return generate_both(model, plain, inputs, tie=1e-5, **settings)
 
     static = run(6, cache_implementation="static")
     torch.compiler.reset()
