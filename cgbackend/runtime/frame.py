@@ -122,8 +122,8 @@ class Frame:
     def trim(self, node: fx.Node, value: Tensor) -> Tensor:
         return value
 
-    def variant(self, mode: CUDAGraphMode, whole: bool, args: Sequence[Any]) -> Variant:
-        overlaps = self.overlaps(args, self.read_sizes(args)) if self.written else ()
+    def variant(self, mode: CUDAGraphMode, whole: bool, args: Sequence[Any], sizes: Sizes) -> Variant:
+        overlaps = self.overlaps(args, sizes) if self.written else ()
         variant = self.variants.get((mode, whole, overlaps))
         if variant is None:
             with _torch.compile_lock():
@@ -159,7 +159,7 @@ class Frame:
         return torch.no_grad() if torch.is_grad_enabled() else _NO_SCOPE
 
     def call_uncaptured(self, args: Sequence[Any], sizes: Sizes, route: Route) -> list[Any]:
-        program = self.variant(NONE, route.whole, args).program
+        program = self.variant(NONE, route.whole, args, sizes).program
         with counters.profiled(NONE, route.padded_tokens):
             values = program.run(args, sizes, route.padded)
         if route.padded not in (None, sizes):  # rows cut from a padded tensor have gaps, which eager's have not
@@ -174,7 +174,7 @@ class Frame:
             if engine.unavailable():
                 reason = reasons.NESTED
             else:
-                variant = self.variant(route.mode, route.whole, args)
+                variant = self.variant(route.mode, route.whole, args, sizes)
                 with engine.lock:
                     entry = variant.store.entry(variant.held(args), route.key)
                     if entry.graphs is not None and entry.graphs.is_stale():

@@ -248,7 +248,7 @@ class PaddedFrame(Frame):
         """Compile what the step needs, and capture its graphs if it has any. The step tensors are all filler."""
         sizes, plan = self.read_sizes(args), call.plan
         route = self.route(call, sizes, plan.mode, None)
-        variant = self.variant(plan.mode, False, args)
+        variant = self.variant(plan.mode, False, args, sizes)
         variant.program.functions(sizes, sizes)
         if plan.mode is NONE or (plan.mode is FULL and self.blocker):
             return None
@@ -273,7 +273,7 @@ class PaddedFrame(Frame):
         return entry
 
     def still_holds(self, entry: store.Entry, args: Sequence[Any]) -> bool:
-        variant = self.variant(FULL, False, args)
+        variant = self.variant(FULL, False, args, self.read_sizes(args))
         current = variant.store.entry(variant.held(args), entry.key)
         return current is entry and entry.graphs is not None and not entry.graphs.is_stale()
 
