@@ -1,15 +1,13 @@
 """`cgbackend demo`: generate text with a transformers model, eagerly and then replayed."""
 
 import argparse
-import logging
+import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 import cgbackend
 from cgbackend.config import COMPILERS
@@ -81,27 +79,14 @@ def _demo(model: Any, tokenizer: Any, inputs: Any, args: argparse.Namespace) -> 
         tokens = ids[0, inputs.input_ids.shape[1] :].tolist()
         return tokens, len(tokens) / (time.perf_counter() - start)
 
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("")
-
-        def show(text: str) -> None:
-            progress.update(task, description=text)
-            if not progress.console.is_terminal:
-                progress.console.print(text, markup=False, highlight=False)
-
-        show("Generating with eager PyTorch")
-        generate(2)
-        eager_tokens, eager_speed = generate()
-        show("Tracing, compiling and capturing. The first run takes a minute or two; later ones use Inductor's cache")
-        enable(model, compiler=args.compiler)
-        logger, handler = logging.getLogger("cgbackend"), logging.Handler()
-        handler.emit = lambda record: show(record.getMessage())  # type: ignore[method-assign]
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+    print("Generating with eager PyTorch.", file=sys.stderr)
+    generate(2)
+    eager_tokens, eager_speed = generate()
+    print("Tracing, compiling and capturing. This takes a minute or two, and less the next time.", file=sys.stderr)
+    enable(model, compiler=args.compiler)
+    with cgbackend.warming_up():
         generate()
-        generate()
-        logger.removeHandler(handler)
+    generate()
     before = Counter(cgbackend.stats().steps)
     tokens, speed = generate()
     steps = Counter(cgbackend.stats().steps) - before

@@ -1,5 +1,6 @@
 """Every option, checked and brought to one spelling."""
 
+import dataclasses
 import difflib
 import enum
 import functools
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from cgbackend import _torch
+from cgbackend import _torch, pasted
 from cgbackend.modes import CUDAGraphMode
 
 DEFAULT_MODE = CUDAGraphMode.FULL_AND_PIECEWISE
@@ -54,6 +55,12 @@ class Config:
     """A folder in which traces and compiled pieces are kept for other processes."""
     inductor_compile_config: tuple[tuple[str, Any], ...] = ()
     """Inductor's own options for the pieces, given as a dict."""
+    max_graph_bytes: int | None = None
+    """The bound on graph memory, for each device."""
+    strict: bool = False
+    """Raise where a step would trace, compile or run in a weaker mode."""
+    progress: bool = True
+    """Show or log what is being traced, compiled and captured."""
 
     def __post_init__(self) -> None:
         for name, parse in _PARSERS.items():
@@ -77,27 +84,45 @@ class Config:
         steps = (1, 2, 4, *range(8, 256, 8), *range(256, largest, 16))
         return (*(size for size in steps if size < largest), largest)
 
+    def shared(self) -> dict[str, Any]:
+        """The options that processes must have in common to share traces, or to run as ranks of one group."""
+        local = ("cache_dir", "max_graph_bytes", "strict", "progress")
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in local}
+
     @classmethod
-    def from_options(cls, options: Mapping[str, Any] | None) -> Self:
-        """Build a Config from the `options` of `torch.compile`, which may include its `mode` and Inductor's options."""
-        if options is None:
-            return cls()
-        if not isinstance(options, Mapping):
-            raise ValueError(f"options must be a mapping with keys from {', '.join(_PARSERS)}; got {options!r}")
+    def from_options(cls, options: Mapping[str, Any] | str | None) -> Self:
+        """Build a Config from a dict or its JSON. Beside our options it may have Inductor's, vLLM's and a `mode`."""
+        given_options, implied = pasted.translate(_by_name(options), flag)
         values: dict[str, Any] = {}
         of_mode, for_inductor = {}, {}
-        for key, value in options.items():
+        for key, value in given_options.items():
             if _word(key) == "mode":
                 of_mode = _options_of_mode(value)
             elif _word(key) not in _PARSERS and _word(key) in map(str.lower, _torch.inductor_defaults()):
                 for_inductor[key] = value
-            elif (name := _choose("option", key, _PARSERS, also=_torch.inductor_defaults)) in values:
-                raise ValueError(f"option {name} is given twice, the second time as {key!r}")
             else:
-                values[name] = value
+                values[_choose("option", key, _PARSERS, also=_torch.inductor_defaults)] = value
         given = _inductor_options("inductor_compile_config", values.get("inductor_compile_config"))
         values["inductor_compile_config"] = of_mode | dict(given) | for_inductor
-        return cls(**values)
+        return cls(**values | {name: value for name, value in implied.items() if values.get(name) is None})
+
+
+def _by_name(options: Any) -> dict[Any, Any]:
+    """The options with one spelling for each known name, and with those under `compilation_config` among them."""
+    if isinstance(options, str):
+        options = pasted.read(options)
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping):
+        raise ValueError(f"options must be JSON or a mapping with keys from {', '.join(_PARSERS)}; got {options!r}")
+    named: dict[Any, Any] = {}
+    for key, value in options.items():
+        is_known = _word(key) in _PARSERS or _word(key) in pasted.KEYS
+        name = _word(key) if is_known else key
+        if name in named:
+            raise ValueError(f"option {name} is given twice, the second time as {key!r}")
+        named[name] = value
+    return _by_name(named.pop("compilation_config")) | named if "compilation_config" in named else named
 
 
 def _options_of_mode(mode: object) -> dict[str, Any]:
@@ -152,7 +177,7 @@ def flag(name: str, value: Any) -> bool:
     return _FLAGS[word]
 
 
-def _count(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
+def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
     spells_int = isinstance(value, str) or (isinstance(value, float) and value.is_integer())
     try:
         count = int(value) if spells_int else operator.index(value)
@@ -176,7 +201,22 @@ def _items(value: Any) -> Iterable[Any]:
 
 
 def _largest_size(name: str, value: object) -> int | None:
-    return None if value is None else _count(name, value, high=MAX_SIZE)
+    return None if value is None else whole_number(name, value, high=MAX_SIZE)
+
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def _bytes(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    match = re.fullmatch(
+        r"(\d+\.?\d*(?:e\+?\d\d?)?) *([kmgt]i?)?b?", re.sub(r"_|,(?=\d{3})", "", str(value)).strip().lower()
+    )
+    count = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
+    if count < 1:
+        raise ValueError(f'{name} must be a number of bytes, at least 1, or text such as "512 MiB"; got {value!r}')
+    return count
 
 
 def _sizes(name: str, value: object) -> tuple[int, ...] | None:
@@ -187,7 +227,7 @@ def _sizes(name: str, value: object) -> tuple[int, ...] | None:
         raise ValueError(f"{name} may list at most {MAX_NUM_SIZES} sizes; batches are padded, so fewer will do")
     if not items:
         raise ValueError(f'{name} is empty; leave it out for the default sizes, or set cudagraph_mode="NONE"')
-    return tuple(sorted({_count(f"each of {name}", item, high=MAX_SIZE) for item in items}))
+    return tuple(sorted({whole_number(f"each of {name}", item, high=MAX_SIZE) for item in items}))
 
 
 def _op_name(name: str, op: object) -> str:
@@ -231,7 +271,7 @@ def _inductor_options(name: str, value: Any) -> tuple[tuple[str, Any], ...]:
         if is_flag and isinstance(item, str):
             item = flag(option, item)
         elif type(default) is int and isinstance(item, str):
-            item = _count(option, item, low=-1)
+            item = whole_number(option, item, low=-1)
         options[option] = item
     options.pop("triton.cudagraphs", None)  # it asks for graphs, and we make them
     if options:
@@ -244,14 +284,17 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "cudagraph_capture_sizes": _sizes,
     "max_cudagraph_capture_size": _largest_size,
     "splitting_ops": _op_names,
-    "max_graphs": _count,
-    "max_num_seqs": _count,
-    "num_speculative_tokens": functools.partial(_count, low=0),
-    "decode_context_parallel_size": _count,
+    "max_graphs": whole_number,
+    "max_num_seqs": whole_number,
+    "num_speculative_tokens": functools.partial(whole_number, low=0),
+    "decode_context_parallel_size": whole_number,
     "capture_collectives": flag,
     "compiler": functools.partial(_choose, choices=COMPILERS),
     "rewrites": flag,
     "verify": flag,
     "cache_dir": _folder,
     "inductor_compile_config": _inductor_options,
+    "max_graph_bytes": _bytes,
+    "strict": flag,
+    "progress": flag,
 }

@@ -3,16 +3,14 @@
 import contextlib
 import functools
 import operator
-import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from cgbackend import _torch, counters
+from cgbackend import _torch, counters, progress, strict
 from cgbackend.config import Config
-from cgbackend.disk.describe import outline
 from cgbackend.dispatch import Batch, Dispatcher, Plan
 from cgbackend.dispatch.rules import FULL, NONE
 from cgbackend.dispatch.sizes import pad_tokens
@@ -29,7 +27,6 @@ from cgbackend.program.schedule import Sizes, picker
 from cgbackend.program.whole import Whole
 from cgbackend.reasons import Reason
 from cgbackend.traces import pickling
-from cgbackend.traces.table import Table
 
 _MAX_STEPS = 4096
 
@@ -40,9 +37,12 @@ class DropIn(_torch.SerializableCallable):
     def __init__(self, trace: Trace, config: Config, name: str) -> None:
         self.trace, self.config = trace, config
         axes, symbols = find_token_axes(trace), list(trace.symbols)
+        self.axes = axes
         self.executor = Executor(trace, config, Padding(axes.symbols, axes.padded), name)
         self.dispatcher = Dispatcher(config, self.executor.support)
         self.steps: dict[tuple[Sizes, bool], Step] = {}
+        self.fewer_sizes: dict[int, Sequence[int]] = {}
+        """For a batch size, the capture sizes that a warm-up chose, where all of them would be too many graphs."""
         self.inner_readers = [(index, operator.attrgetter(path[1:])) for index, path in trace.inner]
         self.padded_index = None if axes.padded is None else symbols.index(axes.padded)
         self.token_counts = evaluator(symbols, (axes.batch, axes.length))
@@ -62,22 +62,26 @@ class DropIn(_torch.SerializableCallable):
         repeating = axes.symbols.union(symbols_in(size for spec in held for size in (*spec.shape, *spec.strides)))
         self.other_sizes = picker([index for index, symbol in enumerate(symbols) if symbol in used - repeating])
         self.last_other_sizes: Sizes = ()
+        self.did_repeat = True
 
     def __call__(self, *args: Any) -> list[Any]:
         if len(args) < len(self.trace.inputs):  # Dynamo passes a subclass, and the table what is inside it as well
             args += tuple(read(args[index]) for index, read in self.inner_readers)
         sizes = self.executor.read_sizes(args)
         other_sizes = self.other_sizes(sizes)
-        key, self.last_other_sizes = (sizes, other_sizes == self.last_other_sizes), other_sizes
-        step = self.steps.get(key) or self._plan_step(*key)
-        if self.trace.inference and not torch.is_inference_mode_enabled():
-            scope: contextlib.AbstractContextManager[Any] = torch.inference_mode()
-        else:
-            scope = torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext()
-        with scope:
+        repeats, self.last_other_sizes = other_sizes == self.last_other_sizes, other_sizes
+        if self.config.strict:  # one change, as at the start of a request, is not yet growth and must not raise
+            repeats, self.did_repeat = repeats or self.did_repeat, repeats
+        step = self.steps.get((sizes, repeats)) or self.plan_step(sizes, repeats)
+        with self.without_autograd():
             return self.executor.run(args, sizes, step)[0]
 
-    def _plan_step(self, sizes: Sizes, repeats: bool) -> Step:
+    def without_autograd(self) -> contextlib.AbstractContextManager[Any]:
+        if self.trace.inference and not torch.is_inference_mode_enabled():
+            return torch.inference_mode()
+        return torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext()
+
+    def plan_step(self, sizes: Sizes, repeats: bool) -> Step:
         batch, length = self.token_counts(*sizes)
         plan = self._dispatch(batch, length, repeats)
         tokens = plan.batch.num_tokens
@@ -107,7 +111,10 @@ class DropIn(_torch.SerializableCallable):
         if mode is NONE:
             return Route(NONE, tokens, traffic=length)
         if index is not None and sizes[index] <= self.config.sizes[-1]:
-            padded = (*sizes[:index], pad_tokens(self.config.sizes, sizes[index]), *sizes[index + 1 :])
+            choices = self.fewer_sizes.get(self.token_counts(*sizes)[0], ())
+            if not choices or sizes[index] > choices[-1]:
+                choices = self.config.sizes
+            padded = (*sizes[:index], pad_tokens(choices, sizes[index]), *sizes[index + 1 :])
             if padded != sizes and not self.may_pad_to(*padded):
                 padded, reason = sizes, Reason.SIZE_BRANCH
         padded_batch, padded_length = self.token_counts(*padded)
@@ -124,98 +131,14 @@ class DropIn(_torch.SerializableCallable):
 
 def compile_graph(gm: fx.GraphModule, example_inputs: Sequence[Any], config: Config) -> Callable[..., Any]:
     """For a graph that Dynamo will call."""
-    with counters.LOCK:
-        counters.COUNTERS.traces += 1
+    error = functools.partial(_torch.passed_on_by_dynamo, strict.StrictError)
+    strict.refuse_preparing("trace the model", lambda: _torch.why_recompiling() or "it has not been traced yet", error)
+    counters.count("traces")
     code = _torch.frame_being_compiled()
     _torch.tighten_guards()
     try:
-        trace = lower(gm, example_inputs, config.splitting_ops)
+        with progress.doing("Tracing the model"):
+            trace = lower(gm, example_inputs, config.splitting_ops)
     except Unsupported as unsupported:
         return Whole(gm, example_inputs, config, unsupported)
     return stale_read(trace) or DropIn(trace, config, "a graph" if code is None else code.co_qualname)
-
-
-def _call(forward: Callable[..., Any], step: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
-    return forward(*step[0], **step[1])
-
-
-class _Frontend:
-    limit = 128
-
-    def __init__(self, config: Config) -> None:
-        self.config = config
-
-    def identity(self, model: Any) -> Any:
-        return outline(model)
-
-    def settings(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-    def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace:
-        return lower(gm, example_inputs, self.config.splitting_ops)
-
-    def plan(self, trace: Trace) -> DropIn:
-        return DropIn(trace, self.config, "the model's forward")
-
-
-class TracedCalls:
-    """Calls a model's forward through its table of traces. Dynamo makes the calls that are not one graph."""
-
-    def __init__(self, model: torch.nn.Module, config: Config) -> None:
-        self.model, self.table = model, Table(_Frontend(config))
-        self.not_one_graph: set[Hashable] = set()
-        self.code = _call.__code__.replace(co_name=self.table.code.co_name)
-        function = types.FunctionType(self.code, {"__name__": __name__, "__builtins__": __builtins__})
-        self.in_parts = _torch.compile_in_parts(function, _backend_for(config), _Frontend.limit)
-
-    def __call__(
-        self,
-        forward: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        checked: dict[Any, Any] | None = None,
-    ) -> Any:
-        """Give one `checked` dict, empty at first, to a run of steps between which nothing can change the model."""
-        names = {"call": _call, "model": forward, "step": (args, kwargs)}
-        hit = self.table.find(names, None, checked)
-        if hit is None:
-            if checked:
-                checked.clear()  # what runs next may change the model
-            return self._miss(names, _kind(self.model, args, kwargs))
-        return hit.result(names, hit.traced.graph(*hit.args))
-
-    def _miss(self, names: dict[str, Any], kind: Hashable) -> Any:
-        try:
-            found = Reason.UNCHECKABLE if kind in self.not_one_graph else self.table.add(names)
-        except _torch.TracingError:
-            found = Reason.UNCHECKABLE
-        if not isinstance(found, str):
-            return found.result(names, found.traced.graph(*found.args))
-        if found != Reason.UNCHECKABLE:
-            result = _call(names["model"], names["step"])
-            if found != Reason.COMPILER_OFF:
-                counters.count_uncaptured(found)
-            return result
-        with _torch.compile_lock():
-            pass  # torch 2.11 refuses to enter a compiled function while another thread is inside Inductor
-        result = self.in_parts(names["model"], names["step"])
-        self.not_one_graph.add(kind)  # only now, since a call that is simply wrong cannot be traced either
-        return result
-
-    def forget(self) -> None:
-        self.table = Table(self.table.frontend)
-        _torch.forget_frames(self.code)
-
-
-@functools.lru_cache(64)
-def _backend_for(config: Config) -> Callable[..., Any]:
-    """Dynamo shares a function's traces only between callers with the same backend."""
-    return functools.partial(compile_graph, config=config)
-
-
-def _kind(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """What a graph break may depend on: a prompt or a decode step, the type of cache, and the model's hooks."""
-    values: dict[Any, Any] = dict(enumerate(args)) | kwargs
-    inputs = [(name, type(v), isinstance(v, Tensor) and v.shape[1:2] == (1,)) for name, v in values.items()]
-    hooks = [hook for module in model.modules() for hook in _torch.forward_hooks(module)]
-    return *inputs, *(getattr(hook, "__code__", type(hook)) for hook in (*hooks, *_torch.global_forward_hooks()))

@@ -7,7 +7,7 @@ DEFAULT_FIX = "None needed, unless this is the model's main path: then remove th
 
 
 class Reason(enum.StrEnum):
-    """Each is its text, and has a fix. Texts hold no numbers, so that they can be counted."""
+    """Each is its text, and has a fix. The texts are the keys of `stats().reasons`, so they must never change."""
 
     fix: str
 
@@ -42,7 +42,7 @@ class Reason(enum.StrEnum):
     # The executor's and the table's.
     WARM_UP = (
         "warm-up",
-        "None needed: each graph's first call runs uncaptured. Runner.capture() does this ahead of time.",
+        "None needed: each graph's first call runs uncaptured. warm_up() and Runner.capture() do this ahead of time.",
     )
     GROWING = (
         "the context's shape changes from step to step",
@@ -65,6 +65,10 @@ class Reason(enum.StrEnum):
         "Keep caches and weights alive between calls, or raise max_graphs.",
     )
     TOO_MANY_GRAPHS = "the step needs more graphs than max_graphs", "Raise max_graphs."
+    TOO_MANY_BYTES = (
+        "the step's graphs need more memory than max_graph_bytes",
+        "Raise max_graph_bytes, or lower max_cudagraph_capture_size.",
+    )
     HIDDEN = (
         "a split op keeps state that a FULL graph cannot follow",
         "Keep it in a tensor that is written in place, and pass that to the op or declare it as a Runner's input.",
@@ -91,8 +95,23 @@ class Reason(enum.StrEnum):
         "Keep the value in a tensor that is written in place. Appending to a list is fine.",
     )
     UNCHECKABLE = "the trace's assumptions cannot be checked without Dynamo"
+    GRAPH_BREAK = (
+        "the model has a graph break, so each step runs as several graphs",
+        "Move what Dynamo cannot trace out of the model's forward, or into a split_op.",
+    )
     COMPILER_OFF = "torch's compiler is turned off"
     PYTHON_INPUT = "an input is a Python object", "Pass tensors and ints only."
+
+    # Why a graph cannot be cut into pieces, and runs whole and uncaptured.
+    NO_TENSORS = "the graph has no tensors that Dynamo traced"
+    NOT_DENSE = "a tensor is not a plain dense tensor"
+    DEVICES = "the graph is not on the CPU or on one CUDA device"
+    GLOBAL_MODE = "the graph changes a global mode for part of its work or for its caller"
+    OWN_STATE = "the graph holds a module or a tensor of its own"
+    NOT_AN_OP = "the graph calls something that is not a tensor op"
+    SHARED_OUTPUTS = "outputs share storage in a way that cannot be rebuilt"
+    RESHAPED = "a tensor's shape is changed in place"
+    RAW_STORAGE = "a tensor's storage is addressed directly"
     SUBCLASS = (
         "a tensor subclass cannot be replaced by the tensors inside it",
         "Let the model take plain tensors out of it before they reach a split op or the result.",
@@ -120,6 +139,10 @@ class Reason(enum.StrEnum):
         "cache_implementation asks for a growing cache",
         "Leave cache_implementation out, also in the model's generation_config.",
     )
+    LONG_STEP = (
+        "a decode step has more tokens than a static cache takes at once",
+        "Pass use_cache=True, or draft fewer tokens. A model that reads its whole sequence in each step is never FULL.",
+    )
     CACHE_KIND = (
         "this kind of cache has no static form",
         "Pass no cache or a plain DynamicCache. If the model makes this kind itself, decode stays PIECEWISE.",
@@ -146,6 +169,6 @@ EXPECTED = frozenset({Reason.UNIFORM, Reason.NOT_UNIFORM, Reason.RANKS_DIFFER})
 """These explain a replay that is the best there is, so they are not counted as fallbacks."""
 
 
-def fix_for(reason: str) -> str:
-    """A graph that cannot be cut into pieces, or a caller of `without_full`, gives a reason in words of its own."""
-    return next((known.fix for known in Reason if known == reason), DEFAULT_FIX)
+def fix_for(reason: str, default: str = DEFAULT_FIX) -> str:
+    """`default` is for reasons with no fix of their own, and for those that a caller of `without_full` made up."""
+    return next((known.fix for known in Reason if known == reason and known.fix != DEFAULT_FIX), default)

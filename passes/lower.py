@@ -1,7 +1,6 @@
 """Dynamo's graph -> a Trace. Nothing in the result refers to Dynamo's tensors, fake or real."""
 
 import operator
-import os
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -11,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from cgbackend import _torch, registry
+from cgbackend import _torch, registry, sources
 from cgbackend.passes.floats import replace_floats
 from cgbackend.passes.host_scalars import move_host_scalars
 from cgbackend.passes.operators import mend_operators
@@ -63,7 +62,7 @@ class _Lowering:
         self.renames: dict[sympy.Symbol, Size] = {}
         self.fake_mode: Any = _torch.fake_mode_of(graph)
         if self.fake_mode is None:
-            raise Unsupported("the graph has no tensors that Dynamo traced")
+            raise Unsupported(Reason.NO_TENSORS)
         self.trace = Trace(fx.Graph(), [], [], {}, {}, [], self.find_device())
         self.new: dict[fx.Node, Any] = {}
         self.fakes: dict[fx.Node, Any] = {}
@@ -71,14 +70,15 @@ class _Lowering:
         self.scope: tuple[tuple[Any, ...], ...] = ()
         self.grad, self.inference_depth = torch.is_grad_enabled(), 0
         self.in_inference: set[bool] = set()
+        self.calling_line = sources.calling_line()
 
     def find_device(self) -> torch.device:
         tensors = [t for node in self.graph.nodes for t in _tensors(_torch.example(node))]
         if not all(map(_torch.is_plain, tensors)):
-            raise Unsupported("a tensor is not a plain dense tensor")
+            raise Unsupported(Reason.NOT_DENSE)
         devices = {tensor.device for tensor in tensors} - {torch.device("cpu")}
         if len(devices) > 1 or any(device.type != "cuda" for device in devices):
-            raise Unsupported("the graph is not on the CPU or on one CUDA device", ", ".join(map(str, devices)))
+            raise Unsupported(Reason.DEVICES, ", ".join(map(str, devices)))
         return devices.pop() if devices else torch.device("cpu")
 
     def run(self, example_inputs: Sequence[Any], axes: Sequence[tuple[int, int, Size]]) -> Trace:
@@ -101,7 +101,7 @@ class _Lowering:
             elif node not in self.new and not self.changes_scope(node):
                 self.new[node] = self.add(node)
         if self.scope or self.inference_depth or self.grad != torch.is_grad_enabled() or len(self.in_inference) > 1:
-            raise Unsupported("the graph changes a global mode for part of its work or for its caller")
+            raise Unsupported(Reason.GLOBAL_MODE)
         trace.inference = True in self.in_inference
         trace.remove_dead_nodes()
         move_host_scalars(trace)
@@ -180,25 +180,33 @@ class _Lowering:
         if isinstance(value, torch.Size) and None not in (sizes := tuple(map(self.scalar, value))):
             return sizes
         node = self.trace.graph.create_node(old.op, old.target, args, kwargs, old.name)
-        node.meta["facts"] = Facts(node, self.spec(value), scope=self.scope, where=_source_line(old))
+        node.meta["facts"] = Facts(node, self.spec(value), scope=self.scope, where=self.source_line(old))
         self.fakes[node] = value
         if old.op == "get_attr" and isinstance(body := operator.attrgetter(str(old.target))(self.gm), fx.GraphModule):
             self.trace.modules[str(old.target)] = body
         elif old.op in ("get_attr", "call_module"):
-            raise Unsupported("the graph holds a module or a tensor of its own", describe(node))
+            raise Unsupported(Reason.OWN_STATE, describe(node))
         elif old.target is operator.getitem and isinstance(self.fakes[args[0]], list | tuple):
             return self.add_item(node, args[0], args[1])
         elif not _tensors(value) and not self.tensor_args(node) and not _is_foreign(old):
             # Arithmetic on sizes may give a plain number, as `not (a == b)` does.
             is_scalar = isinstance(value, _SCALARS) or getattr(old.target, "__module__", None) in ("_operator", "math")
             if not is_scalar and old.target not in _torch.host_calls():
-                raise Unsupported("the graph calls something that is not a tensor op", describe(node))
+                raise Unsupported(Reason.NOT_AN_OP, describe(node))
             # A scalar that nothing uses may go. One that came from a tensor has marked its source already.
             update(node, kind=Kind.PLAIN if is_scalar else Kind.HOST)
         else:
             self.in_inference.add(self.inference_depth > 0)
             return self.add_op(old, node)
         return node
+
+    def source_line(self, node: fx.Node) -> str:
+        frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+        if line := sources.model_line([(path, int(line)) for path, line in frames]):
+            return line
+        # The model is made of torch's own modules, so the user's only line is the one that calls it.
+        classes = [getattr(kind, "__name__", kind) for _, kind in node.meta.get("nn_module_stack", {}).values()]
+        return f"{self.calling_line}, in its {classes[-1]}" if classes else self.calling_line
 
     def tensor_args(self, node: fx.Node) -> list[fx.Node]:
         return [arg for arg in node.all_input_nodes if _tensors(self.fakes[arg])]
@@ -304,10 +312,10 @@ class _Lowering:
             if root is not node and (root.op == "placeholder" or sharing[root] > 1):
                 base = facts(root).spec
                 if spec is None or base is None or spec.dtype != base.dtype:
-                    raise Unsupported("outputs share storage in a way that cannot be rebuilt", describe(node))
+                    raise Unsupported(Reason.SHARED_OUTPUTS, describe(node))
                 start, first = (self.size(self.fakes[n].storage_offset()) for n in (node, root))
                 if not self.is_known([offset := plain(start - first)]):
-                    raise Unsupported("outputs share storage in a way that cannot be rebuilt", describe(node))
+                    raise Unsupported(Reason.SHARED_OUTPUTS, describe(node))
                 views[node] = View(root, spec, offset)
         self.trace.outputs = [views.get(value, value) if isinstance(value, fx.Node) else value for value in values]
 
@@ -348,12 +356,3 @@ def _runner(node: fx.Node, args: Any, kwargs: Any, scope: tuple[tuple[Any, ...],
         return call_target(node, args, kwargs)
 
     return run
-
-
-def _source_line(node: fx.Node) -> str:
-    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    users = [frame for frame in frames if not re.search(r"[/\\](torch|cgbackend)[/\\](?!tests|examples)", frame[0])]
-    if not frames:
-        return ""
-    path, line = (users or frames)[-1]
-    return f"{path.rpartition('site-packages' + os.sep)[2].removeprefix(os.getcwd() + os.sep)}:{line}"

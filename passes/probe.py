@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from cgbackend import _torch
 from cgbackend.passes.shapes import Size, Sym
+from cgbackend.reasons import Reason
 from cgbackend.registry import is_random, reads_host
 
 SDPA = "aten::scaled_dot_product_attention"
@@ -23,7 +24,7 @@ _QUERIES = {"prim", "profiler"}
 
 
 class Unsupported(Exception):
-    """The graph cannot be cut into pieces. The message is a fixed phrase, and `detail` says where."""
+    """The graph cannot be cut into pieces. The message is a Reason, and `detail` says where."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason)
@@ -131,9 +132,9 @@ class _Watcher(_torch.OpMode):
                 return _torch.expand_composite(op, args, kwargs, symbolic=True)
         written = _torch.written_tensors(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags and any(args[0] is argument for argument in self.arguments):
-            raise Unsupported("a tensor's shape is changed in place")
+            raise Unsupported(Reason.RESHAPED)
         if name in _ABSOLUTE and self.sharing(args[0]):
-            raise Unsupported("a tensor's storage is addressed directly")
+            raise Unsupported(Reason.RAW_STORAGE)
         self.writes.update(index for tensor in written for index in self.sharing(tensor))
         self.reads_host |= reads_host(op, args, kwargs)
         named = {key: self.convert(arg) for key, arg in _torch.named_args(op, args, kwargs).items()}

@@ -166,9 +166,12 @@ def node_symbols(node: fx.Node) -> set[sympy.Symbol]:
     return found
 
 
+def op_label(node: fx.Node) -> str:
+    return str(node.meta.get("label") or getattr(node.target, "__name__", node.target))
+
+
 def describe(node: fx.Node) -> str:
-    target = node.meta.get("label") or getattr(node.target, "__name__", node.target)
-    where = facts(node).where
+    target, where = op_label(node), facts(node).where
     return f"`{target}` at {where}" if where else f"`{target}`"
 
 

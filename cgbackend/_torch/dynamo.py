@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dynamo import aot_compile_types
-from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.exc import ShortenTraceback, TorchDynamoException
 
 from cgbackend._torch.graphs import example
 
@@ -21,6 +21,21 @@ def frame_being_compiled() -> Any:
     """The code object that Dynamo is compiling, or None for a direct call to the backend."""
     context = torch._guards.TracingContext.try_get()
     return context.traced_code[0] if context is not None and context.traced_code else None
+
+
+def passed_on_by_dynamo(kind: type[Exception], message: str) -> Exception:
+    """An error of this kind for a backend to raise. Dynamo would wrap an ordinary one in its own."""
+    return type(kind.__name__, (ShortenTraceback, kind), {})(message, first_useful_frame=None)
+
+
+def why_recompiling() -> str | None:
+    """The guard that failed for the frame being compiled, if it has been compiled before."""
+    return torch._dynamo.utils.get_metrics_context()._metrics.get("recompile_reason")
+
+
+def frames_of(error: Exception) -> list[tuple[str, int]]:
+    """Where in the traced code Dynamo gave up, outermost first."""
+    return [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
 
 
 def changed_objects() -> dict[str, Any]:

@@ -117,6 +117,8 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
     except TracingError as error:
         torch._dynamo.exc.augment_exc_message(error)  # with the user's lines
         raise
+    except RuntimeError as error:  # a fault of Dynamo's own, which `torch.compile` wraps in the same way
+        raise torch._dynamo.exc.InternalTorchDynamoError(f"{type(error).__name__}: {error}") from error
     if "error" in found:
         raise found.pop("error")
     graph = output.tracer_output.output_graph

@@ -1,6 +1,5 @@
 """`Batch -> Plan`, as a pure function of the configuration."""
 
-import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -94,8 +93,8 @@ class Dispatcher:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """All that ranks must share, as plain data. Two spellings of one size table or mode are equal here."""
-        settings = dataclasses.asdict(self.config)
-        del settings["max_cudagraph_capture_size"], settings["cache_dir"]
+        settings = self.config.shared()
+        del settings["max_cudagraph_capture_size"]
         return settings | {
             "cudagraph_mode": (self.config.cudagraph_mode or DEFAULT_MODE).name,
             "cudagraph_capture_sizes": self.config.sizes,

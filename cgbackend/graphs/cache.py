@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from cgbackend import counters
+from cgbackend import counters, scope
 from cgbackend.graphs.full import Full
 from cgbackend.graphs.piecewise import Piecewise
-from cgbackend.replay.engine import data_ptr
+from cgbackend.replay.engine import Engine, data_ptr
 
 PATIENCE = 8
 """After this many of a key's entries in a row were dropped unused, an entry must be seen this often to be captured."""
@@ -47,18 +47,26 @@ class Entry:
     """The calls that found no graphs here."""
     replays: int = 0
     used: int = 0
+    """The clock at its last use."""
+    uses: int = 0
+    """Its rank when graphs must go for their bytes: the replays, added to a count that `limits` starts it from."""
+    nbytes: int = 0
+    """The size of the graphs' records."""
+    engine: Engine | None = None
+    owners: tuple[counters.Counters, ...] = ()
 
     def warmed_up(self) -> None:
         with counters.LOCK:
             if self.state is State.COLD:
                 self.state = State.WARM
 
-    def capture(self, graphs: Piecewise | Full, num_tokens: int) -> None:
+    def capture(self, graphs: Piecewise | Full, num_tokens: int, engine: Engine, nbytes: int, uses: int) -> None:
         with counters.LOCK:
             self.state, self.graphs, self.failure = State.CAPTURED, graphs, None
             self.num_tokens, self.used = num_tokens, next(CLOCK)
+            self.engine, self.nbytes, self.uses, self.owners = engine, nbytes, uses, scope.CURRENT.get().counters
             _LIVE.add(self)
-            counters.COUNTERS.captures += graphs.count
+            counters.count("captures", graphs.count)
 
     def fail(self, reason: str) -> None:
         self.state, self.failure = State.FAILED, reason
@@ -156,18 +164,6 @@ def live_entries() -> list[tuple[Entry, Piecewise | Full]]:
     with counters.LOCK:
         collect()
         return [(entry, entry.graphs) for entry in _LIVE if entry.graphs]
-
-
-def make_room(needed: int, limit: int) -> None:
-    """Drop the least recently used graphs of the whole process until `needed` more fit."""
-    live = live_entries()
-    excess = sum(graphs.count for _, graphs in live) + needed - limit
-    for entry, graphs in sorted(live, key=lambda pair: pair[0].used) if excess > 0 else ():
-        with counters.LOCK:
-            entry.drop()
-        excess -= graphs.count
-        if excess <= 0:
-            break
 
 
 def clear_all() -> None:

@@ -2,7 +2,8 @@
 
 Every way in describes a call as a `Step`, which lists the routes that it may take, best first. The executor takes the
 first that is open. A route's first call runs uncaptured, as the warm-up. Its second captures, which computes nothing,
-and then replays. So a route that turns out to be closed has had no effect, and the call moves on to the next.
+and then replays. So a route that turns out to be closed, meaning that it cannot run this call, has had no effect, and
+the call moves on to the next.
 """
 
 import bisect
@@ -16,11 +17,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from cgbackend import _torch, collector, counters, native
+from cgbackend import _torch, collector, counters, native, progress, scope, strict
 from cgbackend.config import Config
 from cgbackend.dispatch import rules
 from cgbackend.dispatch.rules import FULL, NONE, PIECEWISE
-from cgbackend.graphs import cache
+from cgbackend.graphs import cache, limits
 from cgbackend.graphs.cache import State
 from cgbackend.graphs.full import Full
 from cgbackend.graphs.op_state import Unwatchable
@@ -43,6 +44,8 @@ _BLOCKERS = {
     Kind.OTHER_DEVICE: Reason.OTHER_DEVICE,
 }
 _NO_SCOPE = contextlib.nullcontext()
+_OF_THE_BATCH = (Reason.OVERSIZE, Reason.MULTIMODAL)
+"""No change to the model avoids these. So `strict` lets them pass once a warm-up has shown that they are expected."""
 
 
 class Found(NamedTuple):
@@ -111,6 +114,7 @@ class Executor:
         self.has_collective = any(map(_is_collective, trace.nodes))
         # Only a Runner's ranks agree on each step, which graphs with collectives need.
         self.blocker = _find_blocker(trace, config.capture_collectives and bool(padding.staged_inputs))
+        self.expected: set[str] = set()
         self.is_in_use = False
         """It has run since the last `reset()`, so `explain()` shows it."""
         with counters.LOCK:
@@ -119,12 +123,15 @@ class Executor:
     def run(self, args: Sequence[Any], sizes: Sizes, step: Step) -> tuple[list[Any], CUDAGraphMode]:
         """The graph's outputs, and the mode that gave them."""
         engine, reason = self.engine, step.reason
+        if self.config.strict:
+            self._refuse_what_is_not_ready(args, sizes, step)
         for route in step.routes:
             if route.mode is NONE:
                 break
             closed = route.closed or self._blocked(route)
             if closed is None and engine.unavailable():
                 reason = Reason.NESTED
+                strict.refuse_fallback(reason)
                 break
             if closed is None:
                 variant, entry, *_ = self._find(route, args, sizes)
@@ -141,11 +148,29 @@ class Executor:
                 outputs = self._uncaptured(args, sizes, route, Reason.WARM_UP)
                 entry.warmed_up()  # only a call that ended well is a warm-up
                 counters.count_reason(_counted(route, reason))
+                if scope.WARMING_UP.get():
+                    with engine.lock:
+                        if entry.state is State.WARM:
+                            self._capture(variant, entry, args, sizes, route)
                 return outputs, NONE
+            strict.refuse_fallback(closed)
             if route.mode is PIECEWISE:
                 counters.count_reason(_counted(route, reason))
             reason = closed
         return self._uncaptured(args, sizes, route, reason), NONE
+
+    def _refuse_what_is_not_ready(self, args: Sequence[Any], sizes: Sizes, step: Step) -> None:
+        self.refuse_fallback(step.reason)
+        route = step.routes[0]
+        if route.mode is PIECEWISE:  # code between the pieces is otherwise looked up when the step is half done
+            self.variants.get(PIECEWISE, route.whole, args).program.functions(sizes, route.padded or sizes)
+
+    def refuse_fallback(self, reason: str) -> None:
+        """For the dispatcher's reason, under `strict`."""
+        if reason in _OF_THE_BATCH and scope.WARMING_UP.get():
+            self.expected.add(reason)
+        if reason not in self.expected:
+            strict.refuse_fallback(reason)
 
     def _blocked(self, route: Route) -> str | None:
         if route.mode is not FULL or self.blocker is None:
@@ -184,7 +209,7 @@ class Executor:
         reason: str,
     ) -> list[Any]:
         engine = self.engine
-        entry.replays, entry.used = entry.replays + 1, next(cache.CLOCK)
+        entry.replays, entry.uses, entry.used = entry.replays + 1, entry.uses + 1, next(cache.CLOCK)
         if entry.replays == 2:
             entry.paid_off()
         try:
@@ -237,12 +262,37 @@ class Executor:
         needed = _graphs_needed(variant, route)
         if needed > self.config.max_graphs:
             return Reason.TOO_MANY_GRAPHS
+        if route.padded_tokens >= variant.too_many_tokens:
+            return Reason.TOO_MANY_BYTES
         return None if needed else Reason.NOTHING
 
     def _capture(self, variant: Variant, entry: cache.Entry, args: Sequence[Any], sizes: Sizes, route: Route) -> None:
         """The caller holds the engine's lock."""
+        limits.make_room(_graphs_needed(variant, route), self.config.max_graphs)
+        engine, limit = self.engine, self.config.max_graph_bytes
+        nbytes = limits.record_bytes(variant.program, route.mode is FULL)
+        with progress.doing(f"Capturing {route.mode.name} at {route.padded_tokens} tokens"):
+            for _ in range(2):  # the second attempt has a pool to itself
+                graphs = self._record(variant, entry, args, sizes, route)
+                if graphs is None:
+                    return
+                uses = 0 if limit is None else limits.make_room_in_bytes(engine, nbytes, limit)
+                if uses is not None:
+                    counters.log.debug("captured %s at %d tokens", route.mode.name, route.padded_tokens)
+                    entry.capture(graphs, route.padded_tokens, engine, nbytes, uses)
+                    return
+                needed, graphs = engine.pool_bytes() + nbytes, None
+                limits.start_afresh(engine)
+        entry.fail(Reason.TOO_MANY_BYTES)
+        counters.note(Reason.TOO_MANY_BYTES, f"{route.mode.name} at {route.padded_tokens} tokens needs {needed} bytes")
+        if route.mode is PIECEWISE:
+            variant.too_many_tokens = route.padded_tokens
+
+    def _record(
+        self, variant: Variant, entry: cache.Entry, args: Sequence[Any], sizes: Sizes, route: Route
+    ) -> Piecewise | Full | None:
+        """None if the capture fails. The entry then has the reason."""
         engine, program, variants = self.engine, variant.program, self.variants
-        cache.make_room(_graphs_needed(variant, route), self.config.max_graphs)
 
         def capture() -> Piecewise | Full:
             collector.pause(entry)
@@ -257,14 +307,14 @@ class Executor:
             collector.resume(entry)
 
         try:
-            graphs = run_and_undo(capture, undo)
+            return run_and_undo(capture, undo)
+        except strict.StrictError:
+            raise
         except Exception as error:
             entry.fail(_failure(error))
             counters.note(_failure(error), f"{type(error).__name__}: {error}".splitlines()[0])
             counters.log.debug("capture failed", exc_info=True)
-        else:
-            counters.log.debug("captured %s at %d tokens", route.mode.name, route.padded_tokens)
-            entry.capture(graphs, route.padded_tokens)
+            return None
 
     def capture_ahead(
         self, args: Sequence[Any], sizes: Sizes, route: Route, no_effect: contextlib.AbstractContextManager[Any]
@@ -289,6 +339,8 @@ class Executor:
             if missing:
                 self._capture(variant, entry, args, sizes, route)
                 counters.count_reason(entry.failure)
+                if entry.failure:
+                    strict.refuse_fallback(entry.failure)
         return entry
 
     def would_replay(self, entry: cache.Entry, args: Sequence[Any], route: Route) -> bool:
@@ -297,8 +349,11 @@ class Executor:
 
 
 def _count(tally: counters.Tally, route: Route) -> None:
+    if scope.WARMING_UP.get():
+        return
     with counters.LOCK:
-        counters.COUNTERS.steps[tally] += 1
+        for each in (counters.COUNTERS, *scope.CURRENT.get().counters):
+            each.steps[tally] += 1
         if route.traffic is not None:
             counters.COUNTERS.traffic[route.traffic] += 1
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cgbackend import counters
+from cgbackend import counters, strict
 from cgbackend.graphs import verify
 from cgbackend.graphs.verify import Trim
 from cgbackend.passes.trace import facts
@@ -43,6 +43,7 @@ class Piecewise:
                 raise
             counters.note(Reason.PIECE_NOT_CAPTURED, f"{step}: {type(error).__name__}: {error}".splitlines()[0])
             counters.log.debug("a piece's capture failed", exc_info=True)
+            strict.refuse_fallback(Reason.PIECE_NOT_CAPTURED)
         return self._stand_in(engine, step, function, values)
 
     def _capture(self, engine: Engine, step: Step, function: Function, values: list[Any]) -> PieceGraph:

@@ -1,5 +1,6 @@
 """The programs that one traced graph needs: one for each way of cutting it and each overlap among its inputs."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,8 @@ class Variant:
     copied: list[int]
     store: cache.Store
     overlaps: Overlaps
+    too_many_tokens: float = math.inf
+    """The fewest tokens at which its PIECEWISE graphs have passed `max_graph_bytes` by themselves."""
 
 
 class Variants:

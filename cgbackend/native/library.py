@@ -5,7 +5,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from cgbackend import _torch, counters
+from cgbackend import _torch, counters, progress
 from cgbackend.disk.folder import Folder
 
 _SOURCES = sorted(path for pattern in ("*.cpp", "*.h") for path in Path(__file__).parent.glob(pattern))
@@ -55,7 +55,7 @@ def _open(path: Path) -> ctypes.CDLL:
 
 
 def _build(scratch: Path) -> bytes:
-    counters.log.info("Compiling the CPU kernels")
     whole = scratch / "native.cpp"  # one unit, so that the compiler reads the headers once
     whole.write_text("".join(f'#include "{path}"\n' for path in _SOURCES if path.suffix == ".cpp"))
-    return _torch.build_library(whole, ["-O2", "-ffp-contract=fast"]).read_bytes()
+    with progress.doing("Compiling the CPU kernels"):
+        return _torch.build_library(whole, ["-O2", "-ffp-contract=fast"]).read_bytes()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cgbackend import _torch, collector, counters
+from cgbackend import _torch, collector, counters, progress, strict
 from cgbackend.config import Config
 from cgbackend.disk.folder import Folder
 from cgbackend.passes.pieces import Piece
@@ -42,6 +42,8 @@ class Code:
         self.variants: dict[Any, list[tuple[Function, Callable[..., bool]]]] = {}
         self.remembered: dict[tuple[int, ...], Function] = {}
         self.eager: Function | None = None
+        self.place = ""
+        """Where in a model the piece was last found, for messages."""
 
     def at(self, sizes: tuple[int, ...]) -> Function:
         function = self.remembered.get(sizes)
@@ -58,7 +60,7 @@ class Code:
     def _eager(self, sizes: tuple[int, ...]) -> Function:
         if self.eager is None:
             self.eager = self.piece.module().forward
-            counters.COUNTERS.compiles += self.settings.compiler == "eager"
+            counters.count("compiles", int(self.settings.compiler == "eager"))
         return functools.partial(self.eager, *sizes) if sizes else self.eager
 
     def _inductor(self, sizes: tuple[int, ...]) -> Function:
@@ -92,9 +94,10 @@ class Code:
             pairs = zip(specs, layouts(*symbols), strict=True)
             return [*symbols, *(torch.empty_strided(*layout, dtype=s.dtype, device=s.device) for s, layout in pairs)]
 
-        counters.log.info("Compiling piece %d, of %d nodes", counters.COUNTERS.compiles + 1, len(piece.steps))
+        strict.refuse_preparing("compile", lambda: f"the piece {self.place} has no code for these sizes")
+        doing = f"Compiling piece {counters.COUNTERS.events['compiles'] + 1}, of {len(piece.steps)} nodes"
         try:
-            with collector.paused(), _torch.serializable(folder is not None):
+            with progress.doing(doing), collector.paused(), _torch.serializable(folder is not None):
                 module = piece.module(fixed, self.settings.rewrites)
                 options = dict(self.settings.inductor_options)
                 function, condition = _torch.compile_piece(module, hints, make_inputs, piece.storages, options)
@@ -103,9 +106,10 @@ class Code:
             where = _torch.inductor_cache_folder()
             counters.log.warning("%s (Inductor's cache is in %s)", Reason.COMPILE_FAILED, where, exc_info=True)
             counters.note(Reason.COMPILE_FAILED, f"{type(error).__name__}: {error}".splitlines()[0])
+            strict.refuse_fallback(Reason.COMPILE_FAILED)
             counters.count_reason(Reason.COMPILE_FAILED)
             return piece.module(fixed).forward, lambda *values: True
-        counters.COUNTERS.compiles += 1
+        counters.count("compiles")
         if folder is not None:
             saved.save(folder, function, condition)
         return function, _torch.size_test(condition)

@@ -153,6 +153,7 @@ class StepTable:
             sizes = picker([self.symbols.index(symbol) for symbol in symbols])
             slots = [self.slots[node] for node in inputs], outputs, [self.slots[node] for node in outputs]
             self.steps.append(Step(segment, code, captured, sizes, *slots, to_stage, strides))
+            code.place = str(self.steps[-1])
             self.producers |= dict.fromkeys(outputs, self.steps[-1])
 
     def _is_free(self, symbol: sympy.Symbol, key: frozenset[sympy.Symbol]) -> bool:

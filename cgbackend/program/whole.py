@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from cgbackend import _torch, counters, registry
+from cgbackend import _torch, counters, progress, registry, strict
 from cgbackend.config import Config
 from cgbackend.passes.probe import Unsupported
 from cgbackend.program.compile import require_cpp_compiler
@@ -28,13 +28,15 @@ class Whole:
         has_split_op = any(node.target is registry.call_split_op for node in gm.graph.nodes)
         if config.compiler == "inductor" and not has_split_op and self.reason != Reason.SUBCLASS_CHANGES:
             try:
-                self.function = _torch.plain_inductor(gm, example_inputs, dict(config.inductor_compile_config))
+                with progress.doing("Compiling a graph that cannot be cut into pieces"):
+                    self.function = _torch.plain_inductor(gm, example_inputs, dict(config.inductor_compile_config))
             except Exception as error:
                 require_cpp_compiler(error)
                 raise
-            counters.COUNTERS.compiles += 1
+            counters.count("compiles")
 
     def __call__(self, *args: Any) -> Any:
+        strict.refuse_fallback(self.reason, self.detail)
         counters.count_uncaptured(self.reason)
         return self.function(*args)
 

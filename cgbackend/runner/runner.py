@@ -3,19 +3,16 @@
 import contextlib
 import dataclasses
 import itertools
+import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 
-from cgbackend import _torch, collector, counters, registry
+from cgbackend import _torch, collector, counters, registry, scope, strict
 from cgbackend.config import Config, flag
 from cgbackend.context import CURRENT, ForwardContext
 from cgbackend.dispatch import Batch, Dispatcher, Plan, agree
@@ -27,6 +24,7 @@ from cgbackend.modes import AttentionSupport
 from cgbackend.passes.trace import short_name
 from cgbackend.program.schedule import Sizes
 from cgbackend.program.whole import Whole
+from cgbackend.progress import doing
 from cgbackend.reasons import Reason
 from cgbackend.replay import engine_for
 from cgbackend.runner.filler import PaddedGraph, PaddedStep, Unpaddable
@@ -34,6 +32,7 @@ from cgbackend.runner.frontend import Frontend
 from cgbackend.runner.inputs import Live, Staged
 from cgbackend.runner.plans import checked, dispatch, exact, plans_ahead
 from cgbackend.runner.staging import Staging
+from cgbackend.statistics import CaptureReport, Stopwatch
 from cgbackend.traces.table import Hit, Names, Table, Traced
 
 _MAX_PLANS = 4096
@@ -56,23 +55,6 @@ class Ahead(NamedTuple):
     entry: cache.Entry
 
 
-@dataclass(frozen=True)
-class CaptureReport:
-    graphs: int
-    seconds: float
-    """Tracing and compiling included."""
-    pool_bytes: int
-    """The device's whole pool, which all models share."""
-    skipped: str | None = None
-    """Why nothing could be captured ahead of time."""
-
-    def __str__(self) -> str:
-        done = (
-            f"captured {self.graphs} graphs in {self.seconds:.1f} s; the pool holds {self.pool_bytes / 2**20:.1f} MiB"
-        )
-        return f"captured nothing ahead of time: {self.skipped}" if self.skipped else done
-
-
 class Runner:
     """Runs `model` on padded, fixed buffers, replaying graphs where the dispatcher allows.
 
@@ -85,7 +67,7 @@ class Runner:
     def __init__(
         self,
         model: Callable[..., Any],
-        config: Config | None = None,
+        config: Config | Mapping[str, Any] | str | None = None,
         inputs: Mapping[str, Staged | Live] | None = None,
         *,
         device: torch.device | str | None = None,
@@ -97,6 +79,9 @@ class Runner:
         registry.check_ops_exist(self.config.splitting_ops)
         self._device, self._group = _device_of(model, device), group
         self._copy, self._skip_guards = flag("copy_outputs", copy_outputs), flag("skip_guards", skip_guards)
+        module = getattr(model, "__self__", model)
+        owners = (self, module) if isinstance(module, torch.nn.Module) else (self,)
+        self._scope = scope.Scope(tuple(map(counters.of, owners)), self.config.strict, self.config.progress)
         self._staging = Staging(inputs or {}, self.config, self._device)
         self._frontend = Frontend(model, self.config, self._staging)
         self._table = Table(self._frontend)
@@ -115,7 +100,7 @@ class Runner:
         """For `agree`. The first use traces the model, to learn what its attention supports."""
         if self._dispatcher is not None:
             return self._dispatcher
-        with self._lock:
+        with self._lock, scope.entered(self._scope), scope.warming_up():
             graph = (next(iter(self._verdicts.values()), None) or self._verdict(None)).graph
         support = graph.executor.support if graph else AttentionSupport.ALWAYS
         dispatcher = Dispatcher(self.config, support, dcp_capturable=self.config.capture_collectives)
@@ -133,7 +118,15 @@ class Runner:
         """The model's result on the real rows. Where every rank is idle nothing runs, and the result is None."""
         if not isinstance(batch, Batch | Plan):
             raise TypeError(f"run takes a Batch or a Plan first; got {type(batch).__name__}")
-        plan, batch = (batch, batch.batch) if isinstance(batch, Plan) else (None, batch)
+        token = scope.CURRENT.set(self._scope)
+        try:
+            return (
+                self._run(batch, None, tensors) if isinstance(batch, Batch) else self._run(batch.batch, batch, tensors)
+            )
+        finally:
+            scope.CURRENT.reset(token)
+
+    def _run(self, batch: Batch, plan: Plan | None, tensors: Mapping[str, Any]) -> Any:
         try:
             known = self._known_plan(batch)
             live = self._staging.check(batch, tensors)
@@ -141,7 +134,7 @@ class Runner:
                 verdict = self._verdicts.get(batch.variant) or self._verdict(batch.variant)
             for column in verdict.graph.row_indices if verdict.graph else ():
                 column.check_row_indices(tensors.get(column.name), batch)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, strict.StrictError) as error:
             if plan is None and self._group is not None:
                 abandon(error, self._group)
             raise
@@ -230,6 +223,7 @@ class Runner:
         self, found: Hit | str, plan: Plan, tensors: Mapping[str, Any], live: dict[str, Any], inference: bool
     ) -> Any:
         """Nothing is known of what the model does with its rows, so it gets the real ones, in memory of their own."""
+        strict.refuse_fallback(found if isinstance(found, str) else found.traced.graph.reason)
         batch = plan.batch
         if (plan.num_tokens, plan.num_reqs) != (batch.num_tokens, batch.num_reqs):
             detail = found if isinstance(found, str) else found.traced.graph.reason
@@ -282,24 +276,24 @@ class Runner:
 
     def capture(self, variant: Hashable = None, *, progress: bool = True) -> CaptureReport:
         """Compile and capture every size now. It changes no state. Ranks whose model has collectives all call it."""
-        start, before, progress = time.perf_counter(), counters.COUNTERS.captures, flag("progress", progress)
-        console = Console(stderr=True)
-        with self._lock, collector.paused():
+        stopwatch, progress = Stopwatch(), flag("progress", progress) and self.config.progress
+        in_scope = scope.entered(self._scope._replace(progress=progress))
+        with self._lock, in_scope, scope.warming_up(), collector.paused():
             graph, unsafe = self._verdicts.get(variant) or self._verdict(variant)
             if self._group is not None and graph and graph.executor.has_collective:
                 agree([(self.dispatcher, Batch(0, 0))], self._group)  # with other sizes, the warm-ups would not match
             self._together.pop(variant, None)
             number = next(self._capture_numbers)
             plans = [] if unsafe or graph is None else plans_ahead(graph, self.dispatcher, variant)
-            shown = track(plans, "Capturing", console=console, disable=not progress or not plans, transient=True)
-            captured = [self._capture_ahead(plan) for plan in shown]
+            captured = []
+            for done, plan in enumerate(plans):
+                with doing(f"Size {done + 1} of {len(plans)}"):
+                    captured.append(self._capture_ahead(plan))
             self._together[variant] = number, [ahead for ahead in captured if ahead and ahead.plan.mode is FULL]
-        graphs, pool_bytes = counters.COUNTERS.captures - before, engine_for(self._device).pool_bytes()
-        skipped = unsafe and f"{Reason.EXACT_SIZES}: {unsafe}"
-        report = CaptureReport(graphs, time.perf_counter() - start, pool_bytes, skipped)
+        report = stopwatch.report(self._device, unsafe and f"{Reason.EXACT_SIZES}: {unsafe}")
         counters.log.info("%s", report)
         if progress:
-            console.print(f"cgbackend: {report}", markup=False, highlight=False)
+            print(f"cgbackend: {report}", file=sys.stderr)
         return report
 
     def _capture_ahead(self, plan: Plan) -> Ahead | None:
@@ -310,6 +304,8 @@ class Runner:
             self._staging.stage(self._staging.views(plan.num_tokens, plan.num_reqs), {}, 0)
             sizes = graph.executor.read_sizes(hit.args)
             route = graph.route(plan, sizes, plan.mode)
+            if plan.mode is not NONE and not plan.batch.live_multimodal:
+                graph.executor.refuse_fallback(plan.reason)
             entry = graph.executor.capture_ahead(hit.args, sizes, route, graph.without_effect(hit.args))
         return entry and Ahead(plan, hit.traced, route, entry)
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch import fx
 
-from cgbackend import _torch, collector, counters
+from cgbackend import _torch, collector, counters, progress
 from cgbackend._torch import Check, Compare
 from cgbackend.config import Config
 from cgbackend.graphs.op_state import stale_read
@@ -86,15 +86,13 @@ def make_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any])
             refuse()
         return trace
 
-    counters.log.info("Tracing the model")
-    with collector.paused(), frontend.settings():
+    with progress.doing("Tracing the model"), collector.paused(), frontend.settings():
         tracing = _torch.trace(code, names, backend)
         # A trace that appends to a list assumes the list's length, and so would serve one call only.
         lists = {text: value for text, value in tracing.changed.items() if _torch.is_list(value) and STEP not in text}
         blind = _without_reading(lists, tracing, code, names, backend) if lists else None
         record = _record(tracing, []) if blind is None else _record(blind, list(lists))
-    with counters.LOCK:
-        counters.COUNTERS.traces += 1
+    counters.count("traces")
     return record
 
 

@@ -78,7 +78,7 @@ class SavedTraces:
         if config.cache_dir is None:
             return None
         ops = sorted((name, i.support, i.filler_safe, i.collective) for name, i in registry.OPS.items())
-        key = dataclasses.replace(config, cache_dir=None), ops, self.frontend.identity(names["model"])
+        key = config.shared(), ops, self.frontend.identity(names["model"])
         return Folder(config.cache_dir, "traces", key)
 
 

@@ -2,12 +2,14 @@
 
 import copy
 import operator
+import re
+import reprlib
 import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from cgbackend import _torch, counters
+from cgbackend import _torch, counters, strict
 from cgbackend.passes.trace import short_name
 from cgbackend.program.schedule import picker
 from cgbackend.program.whole import Whole
@@ -32,6 +34,7 @@ class Checks:
         values, objects, tensors, _ = self.read(names)
         self.values = tuple(copy.copy(value) if type(value) in (list, set, dict) else value for value in values)
         self.objects = [_reference(value) for value in objects]
+        self.tensor_kinds = [(tensor.dtype, tensor.device) for tensor in tensors]
         self.tensors_match = _torch.tensor_checker(tensors, script.layouts)
 
     def match(self, names: Names) -> tuple[Any, ...] | None:
@@ -50,6 +53,36 @@ class Checks:
             return [text for text, found, wanted in pairs if found != wanted]
         except Exception:
             return None
+
+    def differences(self, names: Names) -> list[str] | None:
+        """What has changed, in words. None if the checks cannot all be read."""
+        script = self.script
+        try:
+            values, objects, tensors, _ = self.read(names)
+            found = [
+                f"`{text}` is {reprlib.repr(now)}, and was {reprlib.repr(then)}"
+                for text, now, then in zip(script.values, values, self.values, strict=True)
+                if now != then
+            ]
+            for text, now, then in zip(script.objects, objects, self.objects, strict=True):
+                if now is not then():
+                    found.append(f"`{text}` is another object")
+            for text, tensor, kind, layout in zip(
+                script.tensors, tensors, self.tensor_kinds, script.layouts, strict=True
+            ):
+                if (tensor.dtype, tensor.device) != kind:
+                    found.append(f"`{text}` is {tensor.dtype} on {tensor.device}, and was {kind[0]} on {kind[1]}")
+                elif not _fits(tensor.shape, layout[0]):
+                    found.append(f"`{text}` has shape {list(tensor.shape)}, and had {layout[0]}".replace("None", "any"))
+                elif not _fits(tensor.stride(), layout[1]):
+                    found.append(f"`{text}` has strides {list(tensor.stride())}")
+        except Exception:
+            return None
+        return [re.sub(r"\bstep\[1\]\['(\w+)'\]", r"\1", short_name(text)) for text in found]
+
+
+def _fits(sizes: Sequence[int], pattern: Sequence[int | None]) -> bool:
+    return len(sizes) == len(pattern) and all(want in (None, size) for size, want in zip(sizes, pattern, strict=True))
 
 
 def _reference(value: Any) -> Callable[[], Any]:
@@ -145,6 +178,7 @@ class Table:
             for record in self.saved.matching(names):
                 if hit := self._keep(record, names, key):
                     return hit
+            strict.refuse_preparing("trace the model", lambda: self._why_none_fits(names))
             try:
                 record = make_record(self.frontend, self.code, names)
             except _torch.UnknownGuard as unknown:
@@ -152,6 +186,15 @@ class Table:
             if hit := self._keep(record, names, key):
                 self.saved.save(record, names)
             return hit or _noted(Reason.UNCHECKABLE, "they do not hold for the call that was traced")
+
+    def _why_none_fits(self, names: Names) -> str:
+        if not self.traces:
+            return "it has not been traced yet"
+        pairs = [(traced.step.differences(names), traced.model.differences(names)) for traced in self.traces]
+        nearest = min(
+            (step + model for step, model in pairs if step is not None and model is not None), key=len, default=[]
+        )
+        return "no trace fits this call" + (f". Against the nearest: {'; '.join(nearest[:3])}" if nearest else "")
 
     def _keep(self, record: Record, names: Names, key: Hashable) -> Hit | None:
         traced = Traced(record, self.frontend, names)

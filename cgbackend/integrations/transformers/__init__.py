@@ -6,7 +6,9 @@ model's forward sees the static cache. All other code keeps its ordinary cache, 
 
 | File | Job |
 |---|---|
-| `hooks` | `enable` and `disable`; sends each forward call to the ordinary or the static cache |
+| `hooks` | `enable` and `disable` |
+| `call` | sends each forward call to the ordinary or the static cache |
+| `rehearsal` | `warm_up` |
 | `loop` | a decode loop for greedy and sampled calls that run no user code |
 | `steps` | the code that is traced around the model's forward |
 | `exchange` | moves one cache into static memory and back |
@@ -17,5 +19,6 @@ model's forward sees the static cache. All other code keeps its ordinary cache, 
 """
 
 from cgbackend.integrations.transformers.hooks import disable, enable
+from cgbackend.integrations.transformers.rehearsal import warm_up
 
-__all__ = ["disable", "enable"]
+__all__ = ["disable", "enable", "warm_up"]

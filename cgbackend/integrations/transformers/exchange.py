@@ -95,9 +95,11 @@ class Exchange:
 
     layout: Layout
 
-    def __init__(self, cache: Any, memory: Memory, config: Any, max_length: int) -> None:
+    def __init__(
+        self, cache: Any, memory: Memory, config: Any, max_length: int, min_capacity: int = MIN_CAPACITY
+    ) -> None:
         self.cache: Callable[[], Any] = weakref.ref(cache)
-        self.memory, self.max_length = memory, max_length
+        self.memory, self.max_length, self.min_capacity = memory, max_length, min_capacity
         self.positions = getattr(config, "max_position_embeddings", None) or 0
         # The borders of attention's chunks are at fixed positions, so such a layer's tokens cannot change slots.
         self.may_slide = getattr(config, "attention_chunk_size", None) is None
@@ -168,7 +170,7 @@ class Exchange:
         wanted = length + LOOK_AHEAD
         if length < self.max_length:
             wanted = min(wanted, self.max_length)
-        capacity = max(MIN_CAPACITY, 1 << (max(wanted, length + tokens) - 1).bit_length())
+        capacity = max(self.min_capacity, 1 << (max(wanted, length + tokens) - 1).bit_length())
         # Some models slice a table of this size by the cache's length.
         return min(capacity, self.positions) if self.positions >= length + tokens else capacity
 

@@ -1,7 +1,8 @@
 """Whether a decode step may run on a static cache, and if not, why."""
 
+import contextlib
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from cgbackend.reasons import Reason
 Refusal = tuple[str, str]
 """A reason, and its particulars."""
 
+_STATE_ELSEWHERE = Reason.STATIC_CACHE_UNTRIED, "it keeps state outside its cache"
 _OUTPUTS_OF_FIXED_SIZE = ("return_dict", "output_hidden_states", "output_router_logits")
 
 
@@ -67,7 +69,7 @@ class Trials:
             if user_code.runs_inside_steps(self.model):
                 return Reason.STATIC_CACHE_UNTRIED, "its hooks would see the trial"
             if getattr(self.model, "_is_stateful", False) and not exchange.has_states():
-                return Reason.STATIC_CACHE_UNTRIED, "it keeps state outside its cache"
+                return _STATE_ELSEWHERE
             self.verdicts[form] = self._compare(exchange, inputs, names, tokens)
         return self.verdicts[form]
 
@@ -85,9 +87,13 @@ class Trials:
             for part, first in trial.mask_parts:
                 part[:, : inputs[mask_name].shape[1] - first] = inputs[mask_name][:, first:]
         with torch.random.fork_rng(devices=[stream.device for stream in trial.memory.streams]):
-            expected = self.steps.forward(**inputs | {cache_name: ordinary}).logits
+            with _undoing_changes(self.model) as changed:
+                expected = self.steps.forward(**inputs | {cache_name: ordinary}).logits
+            if changed:
+                return _STATE_ELSEWHERE
             try:
-                actual = self.steps.run(cache_name, **static_inputs).logits
+                with _undoing_changes(self.model):
+                    actual = self.steps.run(cache_name, **static_inputs).logits
                 error = float((actual.float() - expected.float()).norm() / expected.float().norm())
             except Exception as raised:
                 return Reason.STATIC_CACHE_DIFFERS, f"{type(raised).__name__}: {raised}".splitlines()[0]
@@ -96,3 +102,27 @@ class Trials:
         if not error <= max(1e-4, 4 * torch.finfo(self.model.dtype).eps):
             return Reason.STATIC_CACHE_DIFFERS, f"its logits are off by {error:.2%}"
         return None
+
+
+@contextlib.contextmanager
+def _undoing_changes(model: torch.nn.Module) -> Iterator[list[str]]:
+    """Put back the modules' attributes and buffers on exit. The list then names the tensors that had changed."""
+    tables = [(table, dict(table)) for module in model.modules() for table in (vars(module), module._buffers)]
+    tensors = [(now, name, t, t.clone()) for now, was in tables for name, t in was.items() if isinstance(t, Tensor)]
+    changed: list[str] = []
+    try:
+        yield changed
+    finally:
+        for now, name, tensor, saved in tensors:
+            if not _is_equal(now.get(name), saved):
+                changed.append(name)
+            if not _is_equal(tensor, saved):
+                tensor.detach().copy_(saved)
+        for now, was in tables:
+            now.update(was)
+            for name in now.keys() - was.keys():
+                del now[name]
+
+
+def _is_equal(value: Any, saved: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.device == saved.device and (saved.is_meta or torch.equal(value, saved))

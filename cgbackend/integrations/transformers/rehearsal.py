@@ -1,0 +1,184 @@
+"""`warm_up`: rehearse every kind of request within two bounds, so that no real one has to wait.
+
+Decode is rehearsed by short generate() calls, one for each batch size and each size of static cache. Prompts are not
+run at all: a call is stopped once its prompt has a trace, and `cgbackend.lengths` prepares all longer ones from that.
+"""
+
+import gc
+import itertools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import Cache, MaxTimeCriteria, StoppingCriteriaList
+
+from cgbackend import counters, lengths, scope
+from cgbackend.config import whole_number
+from cgbackend.dropin import DropIn
+from cgbackend.integrations.transformers import hooks
+from cgbackend.integrations.transformers.call import Rehearsing
+from cgbackend.integrations.transformers.exchange import MIN_CAPACITY
+from cgbackend.integrations.transformers.memory import Memory
+from cgbackend.progress import doing
+from cgbackend.reasons import Reason
+from cgbackend.statistics import CaptureReport, Stopwatch, stats
+
+NEW_TOKENS = 4
+MOST_TRACES = 8
+"""For the prompts of one batch size. A model that needs more has a trace for each length."""
+_ONLY_END_A_CALL = (
+    *("max_new_tokens", "min_new_tokens", "min_length", "max_time"),
+    *("stop_strings", "stopping_criteria", "streamer", "tokenizer"),
+)
+_DEPEND_ON_THE_TEXT = ("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "prefill_chunk_size")
+_BY_EXAMPLE = "Make the calls that you expect inside `with cgbackend.warming_up():`"
+
+
+@dataclass(frozen=True)
+class Requests:
+    """Those that one call of `warm_up` covers."""
+
+    max_batch_size: int
+    max_length: int
+    settings: dict[str, Any]
+
+
+def warm_up(model: Any, *, max_batch_size: int, max_length: int, threads: int = 1, **settings: Any) -> CaptureReport:
+    """Trace, compile and capture for every request within these bounds, on a model that `enable` has changed.
+
+    `max_length` bounds a prompt and its `max_new_tokens` together, and `threads` the calls that run at one time.
+    `settings` are those of generate(). Call again for each other kind of search; the earlier ones stay covered.
+    """
+    enabled = hooks.enabled_for(model)
+    requests = _checked(enabled, max_batch_size, max_length, settings)
+    threads, stopwatch, evictions = whole_number("threads", threads), Stopwatch(), stats().evictions
+    inner, shelf = enabled.model, enabled.shelf
+    memories = [shelf.take() for _ in range(max(threads, shelf.size))]
+    devices = [inner.device] if inner.device.type == "cuda" else []
+    try:
+        with scope.entered(enabled.scope), scope.warming_up(), torch.random.fork_rng(devices):
+            rehearsal = _Rehearsal(model, enabled, requests)
+            rehearsal.decode(memories)
+            for earlier in enabled.warmed_up:  # larger memory has other addresses, and so needs new graphs
+                _Rehearsal(model, enabled, earlier).decode(memories)
+            rehearsal.prompts(memories[0])
+    finally:
+        shelf.size = len(memories)
+        for memory in memories:
+            shelf.put(memory)
+    if stats().evictions > evictions:
+        raise ValueError(
+            "the graphs for these bounds do not all fit. Raise max_graphs or max_graph_bytes, or lower the bounds"
+        )
+    if requests not in enabled.warmed_up:
+        enabled.warmed_up.append(requests)
+    gc.collect()  # after so many new objects, a full collection is due, and would stall a request
+    report = stopwatch.report(inner.device)
+    if enabled.scope.progress:
+        print(f"cgbackend: {report}", file=sys.stderr)
+    return report
+
+
+def _checked(enabled: hooks.Enabled, max_batch_size: Any, max_length: Any, settings: dict[str, Any]) -> Requests:
+    model = enabled.model
+    batch, length = whole_number("max_batch_size", max_batch_size), whole_number("max_length", max_length, low=2)
+    if model.config.is_encoder_decoder:
+        raise ValueError(f"warm_up() cannot know an encoder's inputs. {_BY_EXAMPLE}")
+    positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    if positions and length > positions:
+        raise ValueError(f"max_length is {length}, but the model has only {positions} positions")
+    settings = {name: value for name, value in settings.items() if name not in _ONLY_END_A_CALL}
+    defaults = settings.get("generation_config") or model.generation_config
+    for name, value in settings.items():
+        if isinstance(value, torch.Tensor | Cache) and not name.endswith("token_id"):
+            raise ValueError(f"warm_up() takes settings, and {name} is an input. {_BY_EXAMPLE}")
+    for name in _DEPEND_ON_THE_TEXT:
+        if settings.get(name, getattr(defaults, name, None)):
+            raise ValueError(f"warm_up() cannot foresee the steps of a call with {name}. {_BY_EXAMPLE}")
+    if defaults.pad_token_id is None:
+        settings.setdefault("pad_token_id", 0)  # or generate() would log its own choice in each call
+    return Requests(batch, length, settings)
+
+
+class _Stop(Exception):
+    """The rehearsed prompt has been prepared, and need not run."""
+
+
+class _Rehearsal:
+    def __init__(self, model: Any, enabled: hooks.Enabled, requests: Requests) -> None:
+        self.model, self.enabled, self.requests = model, enabled, requests
+        self.batches = range(requests.max_batch_size, 0, -1)
+
+    def generate(self, batch: int, length: int, is_padded: bool, new_tokens: int, how: Rehearsing, **more: Any) -> None:
+        model = self.enabled.model
+        ids = torch.full((batch, length), model.get_input_embeddings().weight.shape[0] // 2, device=model.device)
+        mask = torch.ones_like(ids)
+        mask[0, : int(is_padded)] = 0
+        settings = self.requests.settings | more | {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+        token = hooks.REHEARSING.set(how)
+        try:
+            self.model.generate(input_ids=ids, attention_mask=mask, **settings)
+        finally:
+            hooks.REHEARSING.reset(token)
+            how.memory.reserve()
+
+    def decode(self, memories: list[Memory]) -> None:
+        """The largest batch and cache come first, so that all others fit in their memory."""
+        largest = max(MIN_CAPACITY, 1 << (self.requests.max_length - 1).bit_length())
+        capacities = [largest >> halvings for halvings in range((largest // MIN_CAPACITY).bit_length())]
+        # Any stopping criterion of the user's sends a call to transformers' loop, as a streamer does.
+        loops: list[dict[str, Any]] = [{}, {"stopping_criteria": StoppingCriteriaList([_Never(float("inf"))])}]
+        for memory, batch, capacity in itertools.product(memories, self.batches, capacities):
+            prompts = [(3, False), (3, True)] + [(1, False)] * (capacity == MIN_CAPACITY)
+            how = Rehearsing(memory, capacity, lambda forward, args, kwargs: forward(*args, **kwargs))
+            with doing(f"Warming up decode for batch {batch} and {capacity} slots"):
+                for (length, is_padded), loop in itertools.product(prompts, loops):
+                    self.generate(batch, length, is_padded, NEW_TOKENS, how, **loop)
+
+    def prompts(self, memory: Memory) -> None:
+        """Each kind of batch gets an equal share of `max_graphs`. Large ones need few sizes, and leave more behind."""
+        config, longest = self.enabled.config, self.requests.max_length
+        kinds = list(itertools.product(self.batches, (True, False)))
+        for done, (batch, is_padded) in enumerate(kinds):
+            share = (config.max_graphs * 7 // 8 - stats().live_graphs) // (len(kinds) - done)
+            with doing(f"Warming up prompts for batch {batch}{', padded' * is_padded}"):
+                self._every_length(batch, is_padded, memory, share)
+        with doing("Running the largest prompts"):  # the system hands out memory only when it is first written
+            for batch, length in ((self.batches[0], longest - 1), (1, min(longest - 1, config.sizes[-1]))):
+                self.generate(batch, length, False, 1, Rehearsing(memory, MIN_CAPACITY, self.enabled.traced))
+
+    def _every_length(self, batch: int, is_padded: bool, memory: Memory, most_graphs: int) -> None:
+        traced, longest = self.enabled.traced, self.requests.max_length
+        missing, traces_before = set(range(1 + is_padded, longest + 1)), len(traced.table.traces)
+
+        def prepare(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            hit = traced.trace_only(forward, args, kwargs)
+            if isinstance(hit, Reason):
+                raise ValueError(f"warm_up() cannot prepare this model, since {_with_detail(hit)}. {_BY_EXAMPLE}")
+            graph, extra = hit.traced.graph, [0]
+            if isinstance(graph, DropIn):
+                extra = lengths.prepare(graph, hit.args, range(longest - length + 1), most_graphs)
+            missing.difference_update(length + tokens for tokens in extra)
+            raise _Stop
+
+        while missing:
+            length = min(missing)
+            try:
+                self.generate(batch, length, is_padded, 1, Rehearsing(memory, MIN_CAPACITY, prepare))
+            except _Stop:
+                pass
+            else:
+                raise ValueError(f"warm_up() cannot prepare this model, since it runs its own prompts. {_BY_EXAMPLE}")
+            if len(traced.table.traces) - traces_before > MOST_TRACES:
+                raise ValueError(f"warm_up() cannot prepare a model that needs a trace for each length. {_BY_EXAMPLE}")
+
+
+class _Never(MaxTimeCriteria):
+    """Defined outside transformers, so it counts as user code."""
+
+
+def _with_detail(reason: Reason) -> str:
+    detail = counters.COUNTERS.details.get(reason)
+    return f"{reason} ({detail})" if detail else reason
