@@ -24,6 +24,19 @@ def tiny_model(family="llama", layers=2, seed=0, device="cpu", **changes):
     return model.to(device).eval()
 
 
+def save_tiny_model(folder, **changes):
+    """With a tokenizer whose words are `[w0]` to `[w255]`. Returns the folder as text."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"[w{number}]": number for number in range(256)}, unk_token="[w0]"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, model_input_names=["input_ids", "attention_mask"])
+    tokenizer.save_pretrained(folder)
+    tiny_model(**changes).save_pretrained(folder)
+    return str(folder)
+
+
 def compiled(fn, dynamic=None, **options):
     """`fn` on our backend, without code generation unless asked."""
     return torch.compile(fn, backend="cgbackend", dynamic=dynamic, options={"compiler": "eager"} | options)

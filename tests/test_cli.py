@@ -1,22 +1,14 @@
 import re
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from cgbackend.cli import main
-from tests.helpers import tiny_model
+from tests.helpers import save_tiny_model
 
 
 @pytest.fixture
 def folder(tmp_path):
-    words = Tokenizer(models.WordLevel({f"[w{number}]": number for number in range(256)}, unk_token="[w0]"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words, model_input_names=["input_ids", "attention_mask"]).save_pretrained(
-        tmp_path
-    )
-    tiny_model().save_pretrained(tmp_path)
-    return str(tmp_path)
+    return save_tiny_model(tmp_path)
 
 
 def test_the_demo_shows_text_speeds_and_modes(folder, capsys, device):

@@ -95,3 +95,33 @@ def test_a_model_that_has_not_run_since_the_reset_is_left_out(explained):
     assert "centered" not in explained()
     run(kept, [5])
     assert "centered" in explained()
+
+
+def test_it_opens_with_the_verdict_and_the_best_change(explained):
+    run(compiled(centered, max_cudagraph_capture_size=16), [5, 6, 6, 6, 6, 6, 6, 40, 40, 41])
+    verdict, change = explained().splitlines()[:2]
+    assert verdict == "Verdict: 0% of steps ran FULL, 60% PIECEWISE and 40% NONE."
+    assert change.startswith("Best change: Raise max_cudagraph_capture_size")
+
+
+def test_no_change_is_suggested_where_none_would_help(explained):
+    weight = run(compiled(centered), [8] * 10)
+    assert explained().splitlines()[1].startswith("Best change: None.")
+    del weight
+
+
+def test_repeated_cuts_are_grouped_at_the_user_s_line(explained):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.across_tokens = torch.nn.Linear(8, 8), torch.nn.Softmax(0)
+
+        def forward(self, x):
+            return self.across_tokens(self.linear(x))
+
+    fast = compiled(torch.nn.Sequential(*(Layer() for _ in range(5))), dynamic=True)
+    fast(torch.randn(5, 8))
+    (cut,) = (row for row in explained().splitlines() if "softmax" in row)
+    assert cut.startswith("  5x ")
+    assert f"test_explain.py:{inspect.getsourcelines(Layer.forward)[1] + 1} " in cut
+    assert "torch/nn" not in cut

@@ -368,3 +368,31 @@ def test_explain_says_why_the_cache_stays(settings, reason, detail, capsys):
     assert cgbackend.stats().reasons[reason] == 3
     cgbackend.explain()
     assert f"{reason}\n  Where: {detail}\n  Fix: {reason.fix}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_trial_leaves_state_outside_the_cache_as_it_was(in_place, device):
+    class Remembering(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(64, device=device))
+
+        def forward(self, x):
+            self.total = self.total.add_(x[0, -1]) if in_place else self.total + x[0, -1]
+            return x + self.total
+
+    model, plain = (tiny_model(layers=1, device=device) for _ in range(2))
+    for each in (model, plain):
+        each.model.norm, each._can_compile_fullgraph = Remembering(), False
+    enable(model, compiler="eager")
+    assert "FULL" not in generate_both(model, plain, prompts(5, device=device)).modes
+    torch.testing.assert_close(model.model.norm.total, plain.model.norm.total)
+    assert cgbackend.stats().reasons[Reason.STATIC_CACHE_UNTRIED] == 5
+
+
+def test_a_call_without_a_cache_says_why_it_is_not_full():
+    model, plain = twins()
+    inputs = prompts(9)
+    assert torch.equal(*(each.generate(**inputs, max_new_tokens=4, use_cache=False) for each in (model, plain)))
+    assert cgbackend.stats().reasons[Reason.LONG_STEP] == 3
+    assert cgbackend.stats().steps == {"FULL": 0, "PIECEWISE": 3, "NONE": 1}
