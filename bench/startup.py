@@ -7,9 +7,9 @@ import torch
 from bench.harness import Contender, check, results_of, seconds
 from bench.workloads import CONTEXT, forward, smol, static_cache, static_decode, tokens
 from cgbackend import Config, Runner, stats
+from cgbackend.dropin import TracedCalls
 from cgbackend.integrations.paged import PagedModel
 from cgbackend.integrations.transformers import enable
-from cgbackend.traced_calls import TracedCalls
 from tests.precision import in_float64
 
 

@@ -3,15 +3,21 @@
 import multiprocessing.connection
 import os
 import pickle
+import socket
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 # The server imports these once, and every rank is a fork of it.
 CONTEXT = torch.multiprocessing.get_context("forkserver")
@@ -100,3 +106,24 @@ def _pickle_error(error, trace):
     except Exception:
         return pickle.dumps(RuntimeError(trace))
     return data
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def torchrun(*args):
+    """What a script or module prints on two ranks."""
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, *args]
+    env = os.environ | LOOPBACK_ONLY | {"OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(
+        command, cwd=Path(__file__).parents[1], env=env, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=300)
+        finally:
+            process.terminate()  # not kill: torchrun must get to stop its workers
+    assert process.returncode == 0
+    return output

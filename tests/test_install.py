@@ -1,4 +1,4 @@
-"""Installed outside the checkout, the backend is found by name with no import."""
+"""Installed outside the checkout, the backend is found by name with no import, and the README's example runs."""
 
 import os
 import shutil
@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tests.test_docs import blocks
 
 ROOT = Path(__file__).parent.parent
 PROGRAM = """
@@ -30,8 +32,10 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_the_entry_point(route, tmp_path):
+@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def site(request, tmp_path_factory):
+    """A folder with the package installed in it, and no source to fall back on."""
+    route, tmp_path = request.param, tmp_path_factory.mktemp("install")
     source, site, pip = tmp_path / "source", tmp_path / "site", (sys.executable, "-m", "pip", "-q")
     for folder in ("cgbackend", "passes", "kernels"):
         shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
@@ -47,10 +51,24 @@ def test_the_entry_point(route, tmp_path):
         requirement = f"git+{source.as_uri()}"
     run(*pip, "install", "--no-deps", "--target", site, requirement)
     shutil.rmtree(source)
+    return site
 
-    replays, *files = run(
-        sys.executable, "-c", PROGRAM, cwd=site, env=os.environ | {"PYTHONPATH": str(site)}
-    ).splitlines()
+
+def run_installed(program, site):
+    return run(sys.executable, "-c", program, cwd=site, env=os.environ | {"PYTHONPATH": str(site)})
+
+
+@pytest.mark.hub
+@pytest.mark.inductor
+def test_the_readme_s_example(site):
+    output = run_installed("".join(blocks(ROOT / "README.md")) + "print(cgbackend.__file__)", site)
+    assert output.startswith("The capital of France is ")
+    assert "Verdict: 90% of steps ran FULL" in output
+    assert Path(output.splitlines()[-1]).is_relative_to(site)
+
+
+def test_the_entry_point(site):
+    replays, *files = run_installed(PROGRAM, site).splitlines()
     assert replays == "1"
     assert all(Path(file).is_relative_to(site) for file in files)
     assert "cgbackend.backend:backend" in next(site.glob("*.dist-info/entry_points.txt")).read_text()

@@ -7,7 +7,7 @@ import torch
 
 import cgbackend
 from cgbackend import Config, PerToken, Runner
-from cgbackend.integrations.transformers import enable, hooks
+from cgbackend.integrations.transformers.enabling import enable, enabled_for
 from tests.helpers import tiny_model
 
 OPTIONS = {"mode": 3, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2, 4, 8]}
@@ -72,8 +72,8 @@ def test_mistakes(pasted, message):
 
 
 def test_each_way_in_takes_it():
-    assert hooks.enabled_for(enable(tiny_model(layers=1), TEXT)).config == EXPECTED
-    assert hooks.enabled_for(enable(tiny_model(layers=1), compilation_config=OPTIONS)).config == EXPECTED
+    assert enabled_for(enable(tiny_model(layers=1), TEXT)).config == EXPECTED
+    assert enabled_for(enable(tiny_model(layers=1), compilation_config=OPTIONS)).config == EXPECTED
     assert Runner(torch.nn.Linear(4, 4), TEXT, {"input": PerToken(torch.float32, 4)}).dispatcher.config == EXPECTED
     cgbackend.reset()
     pasted = '{"mode": 0, "cudagraph_capture_sizes": [4]}'

@@ -1,39 +1,21 @@
 """The examples start under torchrun, and print what a single eager process computes."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from examples import expert_parallel
 from tests.helpers import tiny_model
+from tests.ranks import torchrun
 
 pytestmark = pytest.mark.slow  # each starts three interpreters
 
 
-def torchrun(module, *args):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "-m", module]
-    command = [sys.executable, "-m", "torch.distributed.run", *launch, "--compiler=eager", *args]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    with subprocess.Popen(
-        command, cwd=Path(__file__).parents[2], env=env, stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            output, _ = process.communicate(timeout=300)
-        finally:
-            process.terminate()  # not kill: torchrun must get to stop its workers
-    assert process.returncode == 0
-    return output
+def run_example(module, *args):
+    return torchrun("-m", module, "--compiler=eager", *args)
 
 
 def test_expert_parallel():
-    output = torchrun("examples.expert_parallel", "--capture-collectives")
+    output = run_example("examples.expert_parallel", "--capture-collectives")
     for rank in range(2):
         model = expert_parallel.Decoder()
         texts = expert_parallel.generate(
@@ -53,7 +35,7 @@ def test_context_parallel(tmp_path):
     model = tiny_model()
     model.save_pretrained(tmp_path)
 
-    output = torchrun("examples.context_parallel", f"--model={tmp_path}", "--max-new-tokens=6", "5 6 7")
+    output = run_example("examples.context_parallel", f"--model={tmp_path}", "--max-new-tokens=6", "5 6 7")
     tokens = model.generate(torch.tensor([[5, 6, 7]]), do_sample=False, max_new_tokens=6)[0, 3:].tolist()
     assert f"'5 6 7' -> '{' '.join(map(str, tokens))}'" in output
     assert "steps: {'FULL': 0, 'PIECEWISE': 6, 'NONE': 0}" in output

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, CompileConfig,
 
 import cgbackend
 from cgbackend import _torch
-from cgbackend.integrations.transformers import call, disable, enable, exchange
+from cgbackend.integrations.transformers import disable, enable, exchange, hooks
 from tests.helpers import counting, tiny_model
 from tests.models.compare import cache_of, generate_both, generate_unwatched, prompts, state, twins
 from tests.models.families import FAMILIES, WINDOW
@@ -254,7 +254,7 @@ def test_three_cold_requests_in_three_threads(device):
 
 def test_kept_memory_is_bounded_and_disable_frees_it(untraced, monkeypatch):
     model, _ = twins()
-    monkeypatch.setattr(call, "ALWAYS_KEPT_BYTES", 0)
+    monkeypatch.setattr(hooks, "ALWAYS_KEPT_BYTES", 0)
     caches = watch_caches(model)
 
     def storage_after(batch):
@@ -304,7 +304,7 @@ def test_bad_input_is_refused_before_anything_changes():
     with pytest.raises(ValueError, match="did you mean cudagraph_mode"):
         enable(model, cudagraph_mod="FULL")
     with pytest.raises(TypeError, match="Config"):
-        enable(model, {"compiler": "eager"})
+        enable(model, ["compiler", "eager"])
     with pytest.raises(TypeError, match="pass the model inside it"):
         enable(torch.compile(model, backend="cgbackend"))
     with pytest.raises(TypeError, match="got LlamaModel"):

@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import GenerationMixin, StoppingCriteria
 
+from cgbackend.dropin import TracedCalls
 from cgbackend.integrations import transformers as integration
 from cgbackend.integrations.transformers import exchange
-from cgbackend.traced_calls import TracedCalls
 from tests.helpers import counting
 from tests.models.compare import generate_both, generate_unwatched, prompts, twins
 

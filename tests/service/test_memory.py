@@ -9,7 +9,7 @@ import torch
 
 import cgbackend
 from cgbackend import Batch, Config, PerToken, Runner, split_op
-from cgbackend.integrations.transformers import hooks
+from cgbackend.integrations.transformers.enabling import enabled_for
 from cgbackend.reasons import Reason
 from tests.helpers import compiled, counting
 from tests.models.compare import generate_unwatched, prompts, twins
@@ -96,7 +96,7 @@ def test_release_between_the_phases_of_a_training_loop(device):
     inputs = prompts(5, 2, 1, device)
     for _ in range(2):
         generate_unwatched(model, plain, inputs)
-    before, shelf = cgbackend.stats(), hooks.enabled_for(model).shelf
+    before, shelf = cgbackend.stats(), enabled_for(model).shelf
     memory = shelf.take()
     blocks = [weakref.ref(block) for block in memory.blocks.values()]
     shelf.put(memory)

@@ -51,7 +51,7 @@ def test_decode_on_a_growing_cache_is_refused_unless_it_is_the_chosen_mode():
     model, plain, inputs = tiny_model(layers=1), tiny_model(layers=1), prompts(4)
     settings = {"max_new_tokens": 4, "cache_implementation": "dynamic"}
     enable(model, compiler="eager", strict=True)
-    with cgbackend.warming_up(), pytest.raises(StrictError, match="(?s)weaker mode.*cache_implementation"):
+    with cgbackend.warming_up(), pytest.raises(StrictError, match=r"(?s)weaker mode.*cache_implementation"):
         model.generate(**inputs, **settings)
     enable(model, compiler="eager", strict=True, cudagraph_mode="PIECEWISE")
     with cgbackend.warming_up():

@@ -18,7 +18,7 @@ model's forward sees the static cache. All other code keeps its ordinary cache, 
 | `user_code` | whether user code can run between the steps of a call |
 """
 
-from cgbackend.integrations.transformers.hooks import disable, enable
+from cgbackend.integrations.transformers.enabling import disable, enable
 from cgbackend.integrations.transformers.rehearsal import warm_up
 
 __all__ = ["disable", "enable", "warm_up"]

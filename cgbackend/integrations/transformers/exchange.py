@@ -95,11 +95,9 @@ class Exchange:
 
     layout: Layout
 
-    def __init__(
-        self, cache: Any, memory: Memory, config: Any, max_length: int, min_capacity: int = MIN_CAPACITY
-    ) -> None:
+    def __init__(self, cache: Any, memory: Memory, config: Any, max_length: int, min_capacity: int = 0) -> None:
         self.cache: Callable[[], Any] = weakref.ref(cache)
-        self.memory, self.max_length, self.min_capacity = memory, max_length, min_capacity
+        self.memory, self.max_length, self.min_capacity = memory, max_length, max(min_capacity, MIN_CAPACITY)
         self.positions = getattr(config, "max_position_embeddings", None) or 0
         # The borders of attention's chunks are at fixed positions, so such a layer's tokens cannot change slots.
         self.may_slide = getattr(config, "attention_chunk_size", None) is None

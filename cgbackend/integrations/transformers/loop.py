@@ -24,7 +24,7 @@ from cgbackend.integrations.transformers import user_code
 from cgbackend.integrations.transformers.steps import Rows, accept
 
 if TYPE_CHECKING:
-    from cgbackend.integrations.transformers.call import Call
+    from cgbackend.integrations.transformers.hooks import Call
 
 RUN_AHEAD = 8
 """The host waits when more steps than this are unconfirmed, and that one wait confirms this many."""

@@ -18,8 +18,9 @@ from cgbackend import counters, lengths, scope
 from cgbackend.config import whole_number
 from cgbackend.dropin import DropIn
 from cgbackend.integrations.transformers import hooks
-from cgbackend.integrations.transformers.call import Rehearsing
+from cgbackend.integrations.transformers.enabling import enabled_for
 from cgbackend.integrations.transformers.exchange import MIN_CAPACITY
+from cgbackend.integrations.transformers.hooks import Rehearsing
 from cgbackend.integrations.transformers.memory import Memory
 from cgbackend.progress import doing
 from cgbackend.reasons import Reason
@@ -51,7 +52,7 @@ def warm_up(model: Any, *, max_batch_size: int, max_length: int, threads: int = 
     `max_length` bounds a prompt and its `max_new_tokens` together, and `threads` the calls that run at one time.
     `settings` are those of generate(). Call again for each other kind of search; the earlier ones stay covered.
     """
-    enabled = hooks.enabled_for(model)
+    enabled = enabled_for(model)
     requests = _checked(enabled, max_batch_size, max_length, settings)
     threads, stopwatch, evictions = whole_number("threads", threads), Stopwatch(), stats().evictions
     inner, shelf = enabled.model, enabled.shelf
