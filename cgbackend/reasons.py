@@ -104,7 +104,10 @@ class Reason(enum.StrEnum):
 
     # Why a graph cannot be cut into pieces, and runs whole and uncaptured.
     NO_TENSORS = "the graph has no tensors that Dynamo traced"
-    NOT_DENSE = "a tensor is not a plain dense tensor"
+    NOT_DENSE = (
+        "a tensor is not a plain dense tensor",
+        "Move sparse or nested tensors, and code that uses vmap, such as making a BlockMask, out of the compiled call.",
+    )
     DEVICES = "the graph is not on the CPU or on one CUDA device"
     GLOBAL_MODE = "the graph changes a global mode for part of its work or for its caller"
     OWN_STATE = "the graph holds a module or a tensor of its own"

@@ -47,6 +47,9 @@ class KeepCopies(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         for user_pass in self.user_passes:
             user_pass(graph)
+        output: Any = graph.output_node()
+        if not isinstance(output.args[0], list | tuple):  # a formula inside a kernel, such as flex attention's mask
+            return
         _refresh_views(graph)
         _separate_scatters(graph)
         # The graph is functional, but for one `copy_` at its end for each input that it writes.
@@ -58,7 +61,6 @@ class KeepCopies(CustomGraphPass):
 
         # What is written to an input may be computed in that input's own memory.
         taken = {_lineage(write.args[1])[-1] for write in writes}
-        output: Any = graph.output_node()
         results = list(output.args[0])
         for positions in self._fresh_outputs(results):
             lineages = [_lineage(results[position]) for position in positions]

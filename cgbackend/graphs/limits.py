@@ -12,8 +12,8 @@ from cgbackend.program.interpret import Program
 from cgbackend.replay import Engine
 
 BYTES_FOR_A_GRAPH = 4096
-BYTES_FOR_AN_OP = 512
-"""Drivers do not report the size of a record, so it is estimated. These two are fitted to the CPU engine's."""
+BYTES_FOR_AN_OP = 1024
+"""Drivers do not report the size of a record, so it is estimated. These are rounded up from the CPU engine's."""
 
 
 def record_bytes(program: Program, is_full: bool) -> int:

@@ -157,3 +157,19 @@ def test_without_a_cpp_compiler_the_error_names_the_eager_compiler(tmp_path):
     done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode != 0
     assert 'compiler="eager"' in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.inductor
+def test_flex_attention_through_inductor():
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask = create_block_mask(lambda batch, head, query, key: query >= key, 1, 1, 8, 8, device="cpu")
+
+    def attend(x):
+        return flex_attention(x.sin(), x.cos(), x * 2, block_mask=mask).tanh()
+
+    fast = compiled(attend, compiler="inductor", cudagraph_mode="FULL")
+    with counting() as steps:
+        for x in torch.randn(3, 1, 2, 8, 64):
+            torch.testing.assert_close(fast(x), attend(x))
+    assert steps == {"NONE": 1, "FULL": 2}

@@ -15,13 +15,13 @@ from transformers.cache_utils import Cache
 from cgbackend import counters, scope, strict
 from cgbackend.config import DEFAULT_MODE, Config
 from cgbackend.dispatch.rules import FULL, ROUTES
+from cgbackend.dropin import TracedCalls
 from cgbackend.integrations.transformers import loop, suitability, user_code
 from cgbackend.integrations.transformers.exchange import LONGEST_STEP, Exchange, halves
 from cgbackend.integrations.transformers.layers import lengths
 from cgbackend.integrations.transformers.memory import Memory, Shelf
 from cgbackend.integrations.transformers.steps import TOKEN_AXES, Steps, marked
 from cgbackend.reasons import Reason
-from cgbackend.traced_calls import TracedCalls
 
 ALWAYS_KEPT_BYTES = 2**28
 
