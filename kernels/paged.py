@@ -35,7 +35,15 @@ def _check_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: 
     expect("slots", slots, k.shape[:1], INDEX_DTYPES, device)
 
 
+def _is_copy_within(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> bool:
+    """Rows that lie in a cache could be overwritten before they are read."""
+    spans = [(cache.untyped_storage().data_ptr(), cache.untyped_storage().nbytes()) for cache in (k_cache, v_cache)]
+    return any(0 <= rows.data_ptr() - start < size for rows in (k, v) for start, size in spans)
+
+
 def _bind_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> list[native.Launch]:
+    if _is_copy_within(k, v, k_cache, v_cache):
+        return [lambda: _write_plain(k.clone(), v.clone(), k_cache, v_cache, slots)]
     if native.takes(k, v, k_cache, v_cache):
         return [native.kernel("write_kv", k, v, k_cache, v_cache, slots)]
     return [functools.partial(paged_torch.write, k, v, k_cache, v_cache, slots)]
@@ -43,14 +51,14 @@ def _bind_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: T
 
 def _write_plain(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
     _check_write(k, v, k_cache, v_cache, slots)
-    caches = k_cache.untyped_storage(), v_cache.untyped_storage()
-    k, v = (rows.clone() if rows.untyped_storage() in caches else rows for rows in (k, v))  # a copy within the cache
     native.run(_bind_write(k, v, k_cache, v_cache, slots))
     _torch.bump_versions((k_cache, v_cache))
 
 
 def _write_cuda(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
     _check_write(k, v, k_cache, v_cache, slots)
+    if _is_copy_within(k, v, k_cache, v_cache):
+        k, v = k.clone(), v.clone()
     with launching("write_kv", k):
         from cgbackend.kernels import paged_triton
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from cgbackend import Config, native
+from cgbackend import Config, native, write_kv
 from cgbackend.graphs import cache
 from cgbackend.graphs.full import Full
 from cgbackend.integrations.paged import PagedModel
@@ -91,3 +91,17 @@ def test_products_and_errors(has_library, monkeypatch):
     assert [type(launch) is native.Launches for launch in launches] == (
         [True] if has_library else [False] * len(launches)
     )
+
+
+def test_a_replayed_copy_within_the_cache_reads_before_it_writes(device):
+    def shift(k_cache, v_cache, slots):
+        write_kv(k_cache[0, :3], v_cache[0, :3], k_cache, v_cache, slots)
+
+    caches, slots = [torch.empty(1, 4, 1, 16, device=device) for _ in range(2)], torch.arange(1, 4, device=device)
+    fast = compiled(shift, cudagraph_mode="FULL")
+    with counting() as steps:
+        for _ in range(3):
+            expected = [cache.normal_()[:, [0, 0, 1, 2]] for cache in caches]
+            fast(*caches, slots)
+            torch.testing.assert_close(caches, expected)
+    assert steps == {"NONE": 1, "FULL": 2}
