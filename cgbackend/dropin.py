@@ -5,6 +5,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ from cgbackend.traces.table import Hit, Table
 
 _MAX_STEPS = 4096
 _IN_PARTS = (Reason.GRAPH_BREAK, Reason.UNCHECKABLE)
+IS_PROMPT: ContextVar[bool] = ContextVar("cgbackend_is_prompt", default=False)
+"""Set by a caller who knows. By its shapes, a prompt of one token looks like a decode step."""
 
 
 class DropIn(_torch.SerializableCallable):
@@ -44,7 +47,7 @@ class DropIn(_torch.SerializableCallable):
         self.axes = axes
         self.executor = Executor(trace, config, Padding(axes.symbols, axes.padded), name)
         self.dispatcher = Dispatcher(config, self.executor.support)
-        self.steps: dict[tuple[Sizes, bool], Step] = {}
+        self.steps: dict[tuple[Sizes, bool, bool], Step] = {}
         self.fewer_sizes: dict[int, Sequence[int]] = {}
         """For a batch size, the capture sizes that a warm-up chose, where all of them would be too many graphs."""
         self.inner_readers = [(index, operator.attrgetter(path[1:])) for index, path in trace.inner]
@@ -76,7 +79,7 @@ class DropIn(_torch.SerializableCallable):
         repeats, self.last_other_sizes = other_sizes == self.last_other_sizes, other_sizes
         if self.config.strict:  # one change, as at the start of a request, is not yet growth and must not raise
             repeats, self.did_repeat = repeats or self.did_repeat, repeats
-        step = self.steps.get((sizes, repeats)) or self.plan_step(sizes, repeats)
+        step = self.steps.get((sizes, repeats, IS_PROMPT.get())) or self.plan_step(sizes, repeats)
         with self.without_autograd():
             return self.executor.run(args, sizes, step)[0]
 
@@ -92,12 +95,13 @@ class DropIn(_torch.SerializableCallable):
         routes = routes_from(plan.mode, self.dispatcher.mode, functools.partial(self._route, sizes, tokens))
         if len(self.steps) >= _MAX_STEPS:
             self.steps.clear()
-        step = self.steps[sizes, repeats] = Step(routes, plan.reason, tokens)
+        step = self.steps[sizes, repeats, IS_PROMPT.get()] = Step(routes, plan.reason, tokens)
         return step
 
     def _dispatch(self, batch: int, length: int, repeats: bool) -> Plan:
         config, dispatcher = self.config, self.dispatcher
         decode = 0 < length <= 1 + config.num_speculative_tokens and 0 < batch <= config.max_num_seqs
+        decode = decode and not IS_PROMPT.get()
         step = Batch(batch * length, batch, True) if decode else Batch(batch * length, min(batch * length, 1))
         if self.executor.blocker is not None:  # the executor names that cause, which is the one to mend first
             return dispatcher.dispatch(step)

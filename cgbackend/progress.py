@@ -20,12 +20,24 @@ _OPEN: dict[object, tuple[str, float]] = {}
 def doing(text: str) -> Iterator[None]:
     if not scope.CURRENT.get().progress:
         yield
-    elif sys.stderr is None or not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+    elif not _has_terminal():
         counters.log.info("%s", text)
         yield
     else:
         with _shown(text):
             yield
+
+
+def say(text: str) -> None:
+    """A line that stays."""
+    if scope.CURRENT.get().progress and _has_terminal():
+        print(f"cgbackend: {text}", file=sys.stderr)
+    elif scope.CURRENT.get().progress:
+        counters.log.info("%s", text)
+
+
+def _has_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
 @contextlib.contextmanager

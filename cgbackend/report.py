@@ -31,6 +31,8 @@ GAVE_UP = (
 
 def explain(file: TextIO | None = None) -> None:
     """Print the share of steps in each mode and the change that would help most. Then the details behind that."""
+    if file is not None and not hasattr(file, "write"):
+        raise TypeError(f"explain() reports on all models, and takes only an open file; got {type(file).__name__}")
     console = Console(file=file)
     for line in _lines(stats()):
         is_heading = line.lstrip("\n").startswith(("Verdict", "Best change", "Fallback", "Cuts", "Traces"))

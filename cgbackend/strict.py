@@ -10,7 +10,8 @@ _NO_FALL = {*reasons.EXPECTED, *CHOSEN, Reason.IDLE, Reason.COMPILER_OFF}
 _ACCEPT = "Remove the cause, or choose the weaker cudagraph_mode."
 _WARM_UP_FIRST = (
     "Prepare for this kind of call with warm_up() or Runner.capture(), or make it once inside "
-    "`with cgbackend.warming_up():`."
+    "`with cgbackend.warming_up():`. Another do_sample or num_beams, other outputs, inputs of another dtype and a "
+    "cache that you pass in each make another kind."
 )
 
 

@@ -43,14 +43,14 @@ class Service(ThreadingHTTPServer):
             raise ValueError('send JSON such as {"prompt": "Once upon a time", "max_new_tokens": 20}')
         if unknown := request.keys() - {"prompt", "max_new_tokens"}:
             raise ValueError(f"unknown fields: {', '.join(sorted(unknown))}")
-        new = request.get("max_new_tokens", DEFAULT_NEW_TOKENS)
-        if type(new) is not int or new < 1:
-            raise ValueError(f"max_new_tokens must be a whole number of at least 1; got {new!r}")
         prompt = self.tokenizer.encode(request["prompt"].encode().decode())  # a lone surrogate raises here
         if not prompt:
             raise ValueError("the prompt is empty")
+        new = request.get("max_new_tokens", max(1, min(DEFAULT_NEW_TOKENS, self.max_length - len(prompt))))
+        if type(new) is not int or new < 1:
+            raise ValueError(f"max_new_tokens must be a whole number of at least 1; got {new!r}")
         if len(prompt) + new > self.max_length:
-            raise ValueError(f"{len(prompt)} prompt tokens and {new} new ones pass the limit of {self.max_length}")
+            raise ValueError(f"{len(prompt)} prompt tokens and {new} new ones exceed the limit of {self.max_length}")
         return prompt, new
 
     def generate(self, prompt: list[int], new: int, send: Callable[[str], None]) -> None:

@@ -60,7 +60,7 @@ class Checks:
         try:
             values, objects, tensors, _ = self.read(names)
             found = [
-                f"`{text}` is {reprlib.repr(now)}, and was {reprlib.repr(then)}"
+                f"`{text}` {_change(now, then)}"
                 for text, now, then in zip(script.values, values, self.values, strict=True)
                 if now != then
             ]
@@ -79,6 +79,14 @@ class Checks:
         except Exception:
             return None
         return [re.sub(r"\bstep\[1\]\['(\w+)'\]", r"\1", short_name(text)) for text in found]
+
+
+def _change(now: Any, then: Any) -> str:
+    if isinstance(now, set) and isinstance(then, set):
+        return f"gained {list(now - then)} and lost {list(then - now)}"
+    if isinstance(now, types.CodeType) and isinstance(then, types.CodeType):
+        return f"is that of {now.co_qualname}, and was that of {then.co_qualname}"
+    return f"is {reprlib.repr(now)}, and was {reprlib.repr(then)}"
 
 
 def _fits(sizes: Sequence[int], pattern: Sequence[int | None]) -> bool:

@@ -125,3 +125,9 @@ def test_repeated_cuts_are_grouped_at_the_user_s_line(explained):
     assert cut.startswith("  5x ")
     assert f"test_explain.py:{inspect.getsourcelines(Layer.forward)[1] + 1} " in cut
     assert "torch/nn" not in cut
+
+
+@pytest.mark.parametrize("mistake", ["report.txt", torch.nn.Identity()])
+def test_it_takes_only_an_open_file(mistake):
+    with pytest.raises(TypeError, match="open file"):
+        cgbackend.explain(mistake)

@@ -109,3 +109,8 @@ def test_a_bad_request_is_named(service, body, message):
     with service.ask("POST", "/generate", body) as response:
         assert response.status == 400
         assert message in json.load(response)["error"]
+
+
+def test_the_default_length_fits_beside_a_long_prompt(service):
+    with service.ask("POST", "/generate", json.dumps({"prompt": "[w3] " * (MAX_LENGTH - 4)})) as response:
+        assert len(response.read().split()) == 4

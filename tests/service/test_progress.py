@@ -51,8 +51,9 @@ def test_a_first_generate_shows_its_work_and_then_clears_the_line(monkeypatch):
 def test_off_a_terminal_it_logs(caplog, capsys):
     with caplog.at_level(logging.INFO, "cgbackend"):
         first_generate()
-    assert [activity for activity in ACTIVITIES if activity not in caplog.text] == []
-    assert "\x1b" not in capsys.readouterr().err
+        warm_up(enable(tiny_model(layers=1), compiler="eager"), max_batch_size=1, max_length=2)
+    assert [activity for activity in (*ACTIVITIES, "the pool holds") if activity not in caplog.text] == []
+    assert "cgbackend" not in capsys.readouterr().err
 
 
 def test_it_can_be_silenced(monkeypatch, caplog):

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import StoppingCriteriaList
+from transformers import AutoTokenizer, StoppingCriteriaList
 
 import cgbackend
 from cgbackend.integrations.transformers import enable, warm_up
-from tests.helpers import counting, tiny_model
+from tests.helpers import counting, save_tiny_model, tiny_model
 from tests.models.compare import generate_unwatched, prompts
 
 
@@ -102,6 +102,33 @@ def test_user_code_and_prompts_that_are_slices():
     assert cgbackend.stats().steps == {"FULL": 20, "PIECEWISE": 10, "NONE": 0}
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("mixtral", {"num_local_experts": 4}), ("lfm2", {"layer_types": ["conv", "full_attention"]})],
+)
+def test_a_one_token_prompt_is_no_decode_step(family, changes):
+    model, plain = tiny_model(family, **changes), tiny_model(family, **changes)
+    warm_up(enable(model, compiler="eager", strict=True), max_batch_size=1, max_length=8)
+    serve(model, plain, [(1, 1, 0, 3), (1, 1, 0, 3), (1, 4, 0, 3)])
+
+
+def test_settings_that_only_end_a_call_need_no_warm_up_of_their_own(tmp_path):
+    model, plain = enabled_twins()
+    warm_up(model, max_batch_size=1, max_length=12)
+    before, inputs = preparations(), prompts(4)
+    third = plain.generate(**inputs, max_new_tokens=3)[0, -1].item()
+    stops = [{"eos_token_id": eos} for eos in (third, [1, third], [1, 2, third])]
+    tokenizer = AutoTokenizer.from_pretrained(save_tiny_model(tmp_path))
+    tokenizer.add_tokens("abcdef")  # transformers' stop strings need this word
+    stops.append({"stop_strings": [f"[w{third}]"], "tokenizer": tokenizer})
+    for settings in stops:
+        found = model.generate(**inputs, max_new_tokens=8, **settings)
+        assert torch.equal(found, plain.generate(**inputs, max_new_tokens=8, **settings))
+        assert found.shape[1] < 12
+    assert preparations() == before
+    assert cgbackend.stats().steps["NONE"] == 0
+
+
 def test_threads_each_have_their_graphs():
     model, plain = enabled_twins()
     warm_up(model, max_batch_size=1, max_length=12, threads=3)
@@ -181,3 +208,8 @@ def test_bad_arguments(arguments, message):
 def test_a_model_that_is_not_enabled():
     with pytest.raises(ValueError, match=r"call enable\(model\) first"):
         warm_up(tiny_model(), max_batch_size=1, max_length=8)
+
+
+def test_bounds_that_are_given_to_enable():
+    with pytest.raises(ValueError, match="max_batch_size is an argument of warm_up"):
+        enable(tiny_model(), max_batch_size=4)

@@ -27,6 +27,8 @@ def enable(model: Any, config: Config | Mapping[str, Any] | str | None = None, *
         raise ValueError("this model was compiled with model.compile(), which enable() replaces; leave that call out")
     if config is not None and not isinstance(config, Config | Mapping | str):
         raise TypeError(f"config must be a cgbackend.Config, a dict or JSON; got {config!r}")
+    if bounds := options.keys() & {"max_batch_size", "max_length"}:
+        raise ValueError(f"{min(bounds)} is an argument of warm_up(), which comes after enable()")
     given = dataclasses.asdict(config) if isinstance(config, Config) else config
     checked = Config.from_options(options if given is None else {"compilation_config": given} | options)
     registry.check_ops_exist(checked.splitting_ops)

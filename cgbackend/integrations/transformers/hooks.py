@@ -15,7 +15,7 @@ from transformers.cache_utils import Cache
 from cgbackend import counters, scope, strict
 from cgbackend.config import DEFAULT_MODE, Config
 from cgbackend.dispatch.rules import FULL, ROUTES
-from cgbackend.dropin import TracedCalls
+from cgbackend.dropin import IS_PROMPT, TracedCalls
 from cgbackend.integrations.transformers import loop, suitability, user_code
 from cgbackend.integrations.transformers.exchange import LONGEST_STEP, Exchange, halves
 from cgbackend.integrations.transformers.layers import lengths
@@ -135,6 +135,7 @@ class Enabled:
         call = self._current_call()
         if call is None:
             return inner(*args, **kwargs)
+        kwargs.pop("tokenizer", None)  # it is for `stop_strings`, and would make this another kind of step
         tokens = kwargs.get(self.ids_name)
         if tokens is None:
             tokens = kwargs.get("inputs_embeds")
@@ -261,8 +262,8 @@ class Call:
         inputs = {name: marked(name, value) for name, value in kwargs.items()}
         if (is_first or count > self.longest_step) and _has_media(kwargs):
             outputs = inner(*args, **kwargs)  # encoders branch on their data, and run once a call
-        elif is_first and self.rehearsing:
-            outputs = self.rehearsing.run_prompt(inner, args, inputs)
+        elif is_first:
+            outputs = self._run_prompt(inner, args, inputs)
         else:
             outputs = self.enabled.traced(inner, args, inputs, self.checked)
         if exchange is not None and known and suitability.refuse_cache(exchange.cache()) is None:
@@ -272,6 +273,15 @@ class Call:
         elif is_first and isinstance(outputs, Mapping):
             self._follow(outputs)
         return outputs
+
+    def _run_prompt(self, inner: Callable[..., Any], args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
+        token = IS_PROMPT.set(True)
+        try:
+            if self.rehearsing:
+                return self.rehearsing.run_prompt(inner, args, inputs)
+            return self.enabled.traced(inner, args, inputs, self.checked)
+        finally:
+            IS_PROMPT.reset(token)
 
     def _refuse_length(self, kwargs: dict[str, Any], count: int) -> suitability.Refusal | None:
         """Later chunks of a prompt, and a second cache's prompt, are long by nature."""

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 RUN_AHEAD = 8
 """The host waits when more steps than this are unconfirmed, and that one wait confirms this many."""
+EOS_SLOTS = 8
+"""Calls with up to this many eos tokens share a graph."""
 _REPLACED = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_sample")
 _NOT_PASSED_TO_A_CUSTOM_LOOP = ("assistant_model", "tokenizer", "synced_gpus")
 
@@ -125,12 +127,13 @@ class _Loop:
     def _make_rows(self, positions: Tensor | None) -> Rows:
         prompt, settings = self.prompt, self.settings
         eos, pad = settings._eos_token_tensor, settings._pad_token_tensor
+        eos = prompt.new_zeros(0, dtype=torch.long) if eos is None else eos.flatten().to(prompt.device)
         shortest = max(map(_shortest_length, self.processors), default=0)
         values: dict[str, Any] = {
             "tokens": prompt.new_zeros(prompt.shape[0], 1, dtype=torch.long),
             "positions": None if positions is None else positions - 1,
             "unfinished": prompt.new_ones(prompt.shape[0], dtype=torch.bool),
-            "eos": prompt.new_full((1,), -1, dtype=torch.long) if eos is None else eos.flatten().to(prompt.device),
+            "eos": torch.nn.functional.pad(eos, (0, max(EOS_SLOTS - len(eos), 0)), value=-1),
             "pad": prompt.new_zeros((), dtype=torch.long) if pad is None else pad.to(prompt.device),
             "too_short": prompt.new_full((), shortest - prompt.shape[1] - 1, dtype=torch.long),
         }

@@ -6,7 +6,6 @@ run at all: a call is stopped once its prompt has a trace, and `cgbackend.length
 
 import gc
 import itertools
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +21,7 @@ from cgbackend.integrations.transformers.enabling import enabled_for
 from cgbackend.integrations.transformers.exchange import MIN_CAPACITY
 from cgbackend.integrations.transformers.hooks import Rehearsing
 from cgbackend.integrations.transformers.memory import Memory
-from cgbackend.progress import doing
+from cgbackend.progress import doing, say
 from cgbackend.reasons import Reason
 from cgbackend.statistics import CaptureReport, Stopwatch, stats
 
@@ -31,7 +30,7 @@ MOST_TRACES = 8
 """For the prompts of one batch size. A model that needs more has a trace for each length."""
 _ONLY_END_A_CALL = (
     *("max_new_tokens", "min_new_tokens", "min_length", "max_time"),
-    *("stop_strings", "stopping_criteria", "streamer", "tokenizer"),
+    *("stop_strings", "stopping_criteria", "streamer"),
 )
 _DEPEND_ON_THE_TEXT = ("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "prefill_chunk_size")
 _BY_EXAMPLE = "Make the calls that you expect inside `with cgbackend.warming_up():`"
@@ -70,15 +69,18 @@ def warm_up(model: Any, *, max_batch_size: int, max_length: int, threads: int = 
         for memory in memories:
             shelf.put(memory)
     if stats().evictions > evictions:
+        config, now = enabled.config, stats()
         raise ValueError(
-            "the graphs for these bounds do not all fit. Raise max_graphs or max_graph_bytes, or lower the bounds"
+            f"the graphs for these bounds do not all fit: {now.evictions - evictions} were dropped, and "
+            f"{now.live_graphs} of {now.graph_bytes} bytes are left. Lower the bounds, or raise "
+            f"max_graphs={config.max_graphs} or max_graph_bytes={config.max_graph_bytes}"
         )
     if requests not in enabled.warmed_up:
         enabled.warmed_up.append(requests)
     gc.collect()  # after so many new objects, a full collection is due, and would stall a request
     report = stopwatch.report(inner.device)
-    if enabled.scope.progress:
-        print(f"cgbackend: {report}", file=sys.stderr)
+    with scope.entered(enabled.scope):
+        say(str(report))
     return report
 
 
