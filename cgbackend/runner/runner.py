@@ -118,11 +118,10 @@ class Runner:
         """The model's result on the real rows. Where every rank is idle nothing runs, and the result is None."""
         if not isinstance(batch, Batch | Plan):
             raise TypeError(f"run takes a Batch or a Plan first; got {type(batch).__name__}")
+        plan, batch = (batch, batch.batch) if isinstance(batch, Plan) else (None, batch)
         token = scope.CURRENT.set(self._scope)
         try:
-            return (
-                self._run(batch, None, tensors) if isinstance(batch, Batch) else self._run(batch.batch, batch, tensors)
-            )
+            return self._run(batch, plan, tensors)
         finally:
             scope.CURRENT.reset(token)
 

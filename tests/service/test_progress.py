@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from cgbackend.integrations.transformers import enable, warm_up
-from tests.helpers import tiny_model
+from tests.helpers import counting, tiny_model
 from tests.models.compare import prompts
 
 ACTIVITIES = ("Tracing the model", "Compiling", "Capturing FULL at 1 tokens")
@@ -59,7 +59,7 @@ def test_off_a_terminal_it_logs(caplog, capsys):
 def test_it_can_be_silenced(monkeypatch, caplog):
     with terminal(monkeypatch) as written, caplog.at_level(logging.INFO, "cgbackend"):
         model = enable(tiny_model(layers=1), compiler="eager", progress=False)
-        warm_up(model, max_batch_size=1, max_length=4)
+        assert warm_up(model, max_batch_size=1, max_length=4).graphs > 0
     assert "cgbackend" not in "".join(written)
     assert [activity for activity in ACTIVITIES if activity in caplog.text] == []
 
@@ -69,6 +69,7 @@ def test_replays_are_quiet(monkeypatch):
     with terminal(monkeypatch) as written:
         warm_up(model, max_batch_size=1, max_length=8)
     assert "Warming up decode for batch 1" in "".join(written)
-    with terminal(monkeypatch) as written:
+    with terminal(monkeypatch) as written, counting() as steps:
         model.generate(**prompts(5), max_new_tokens=3)
     assert written == []
+    assert steps == {"PIECEWISE": 1, "FULL": 2}

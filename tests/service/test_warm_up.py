@@ -158,6 +158,14 @@ def test_a_larger_request_leaves_the_warm_graphs_alone():
     serve(model, plain, [(2, 5, 1, 3), (1, 1, 0, 3)])
 
 
+def test_warming_up_again_after_release():
+    model, plain = enabled_twins()
+    warm_up(model, max_batch_size=1, max_length=8)
+    cgbackend.release()
+    warm_up(model, max_batch_size=1, max_length=8)
+    serve(model, plain, [(1, 5, 1, 3), (1, 1, 0, 3)])
+
+
 def test_it_fills_cache_dir(tmp_path):
     warm_up(enabled_twins(cache_dir=tmp_path)[0], max_batch_size=2, max_length=12)
     cgbackend.reset()

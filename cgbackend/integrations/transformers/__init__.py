@@ -6,8 +6,8 @@ model's forward sees the static cache. All other code keeps its ordinary cache, 
 
 | File | Job |
 |---|---|
-| `hooks` | `enable` and `disable` |
-| `call` | sends each forward call to the ordinary or the static cache |
+| `enabling` | `enable` and `disable` |
+| `hooks` | sends each forward call to the ordinary or the static cache |
 | `rehearsal` | `warm_up` |
 | `loop` | a decode loop for greedy and sampled calls that run no user code |
 | `steps` | the code that is traced around the model's forward |

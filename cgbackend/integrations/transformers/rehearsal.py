@@ -55,13 +55,14 @@ def warm_up(model: Any, *, max_batch_size: int, max_length: int, threads: int = 
     requests = _checked(enabled, max_batch_size, max_length, settings)
     threads, stopwatch, evictions = whole_number("threads", threads), Stopwatch(), stats().evictions
     inner, shelf = enabled.model, enabled.shelf
+    others = [earlier for earlier in enabled.warmed_up if earlier != requests]
     memories = [shelf.take() for _ in range(max(threads, shelf.size))]
     devices = [inner.device] if inner.device.type == "cuda" else []
     try:
         with scope.entered(enabled.scope), scope.warming_up(), torch.random.fork_rng(devices):
             rehearsal = _Rehearsal(model, enabled, requests)
             rehearsal.decode(memories)
-            for earlier in enabled.warmed_up:  # larger memory has other addresses, and so needs new graphs
+            for earlier in others:  # larger memory has other addresses, and so needs new graphs
                 _Rehearsal(model, enabled, earlier).decode(memories)
             rehearsal.prompts(memories[0])
     finally:
@@ -75,8 +76,7 @@ def warm_up(model: Any, *, max_batch_size: int, max_length: int, threads: int = 
             f"{now.live_graphs} of {now.graph_bytes} bytes are left. Lower the bounds, or raise "
             f"max_graphs={config.max_graphs} or max_graph_bytes={config.max_graph_bytes}"
         )
-    if requests not in enabled.warmed_up:
-        enabled.warmed_up.append(requests)
+    enabled.warmed_up = [*others, requests]
     gc.collect()  # after so many new objects, a full collection is due, and would stall a request
     report = stopwatch.report(inner.device)
     with scope.entered(enabled.scope):
