@@ -3,7 +3,6 @@
 import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,17 +46,6 @@ def _keeping_copies(storages: Sequence[int]) -> dict[str, Any]:
     from cgbackend._torch.aliasing import KeepCopies
 
     return {"post_grad_custom_post_pass": KeepCopies(storages)}
-
-
-def build_library(source: Path, flags: Sequence[str]) -> Path:
-    """Inductor knows the compiler, and how to target this CPU and to link the OpenMP that torch itself uses."""
-    from torch._inductor.cpp_builder import CppBuilder, CppTorchOptions
-
-    options = CppTorchOptions(warning_all=False)
-    options.get_passthrough_args().extend(flags)  # these come last, and so override Inductor's
-    builder = CppBuilder(source.stem, [str(source)], options, str(source.parent))
-    builder.build()
-    return Path(builder.get_target_file_path())
 
 
 @functools.cache
