@@ -77,6 +77,10 @@ def note(reason: str, detail: str) -> None:
         log.info("%s: %s", reason, detail)
 
 
+def detail(reason: str) -> str:
+    return COUNTERS.details.get(reason, "")
+
+
 def total(parts: Iterable[Counters]) -> Counters:
     """A snapshot of the counts that `stats()` reports."""
     result = Counters()

@@ -5,8 +5,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -30,12 +29,10 @@ from cgbackend.program.schedule import Sizes, picker
 from cgbackend.program.whole import Whole
 from cgbackend.reasons import Reason
 from cgbackend.traces import pickling
-from cgbackend.traces.table import Hit, Table
+from cgbackend.traces.table import Hit, Names, Table, Traced
 
 _MAX_STEPS = 4096
 _IN_PARTS = (Reason.GRAPH_BREAK, Reason.UNCHECKABLE)
-IS_PROMPT: ContextVar[bool] = ContextVar("cgbackend_is_prompt", default=False)
-"""Set by a caller who knows. By its shapes, a prompt of one token looks like a decode step."""
 
 
 class DropIn(_torch.SerializableCallable):
@@ -71,7 +68,8 @@ class DropIn(_torch.SerializableCallable):
         self.last_other_sizes: Sizes = ()
         self.did_repeat = True
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: Any, is_prompt: bool = False) -> list[Any]:
+        """By its shapes, a prompt of one token looks like a decode step."""
         if len(args) < len(self.trace.inputs):  # Dynamo passes a subclass, and the table what is inside it as well
             args += tuple(read(args[index]) for index, read in self.inner_readers)
         sizes = self.executor.read_sizes(args)
@@ -79,7 +77,7 @@ class DropIn(_torch.SerializableCallable):
         repeats, self.last_other_sizes = other_sizes == self.last_other_sizes, other_sizes
         if self.config.strict:  # one change, as at the start of a request, is not yet growth and must not raise
             repeats, self.did_repeat = repeats or self.did_repeat, repeats
-        step = self.steps.get((sizes, repeats, IS_PROMPT.get())) or self.plan_step(sizes, repeats)
+        step = self.steps.get((sizes, repeats, is_prompt)) or self.plan_step(sizes, repeats, is_prompt)
         with self.without_autograd():
             return self.executor.run(args, sizes, step)[0]
 
@@ -88,20 +86,20 @@ class DropIn(_torch.SerializableCallable):
             return torch.inference_mode()
         return torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext()
 
-    def plan_step(self, sizes: Sizes, repeats: bool) -> Step:
+    def plan_step(self, sizes: Sizes, repeats: bool, is_prompt: bool) -> Step:
         batch, length = self.token_counts(*sizes)
-        plan = self._dispatch(batch, length, repeats)
+        plan = self._dispatch(batch, length, repeats, is_prompt)
         tokens = plan.batch.num_tokens
         routes = routes_from(plan.mode, self.dispatcher.mode, functools.partial(self._route, sizes, tokens))
         if len(self.steps) >= _MAX_STEPS:
             self.steps.clear()
-        step = self.steps[sizes, repeats, IS_PROMPT.get()] = Step(routes, plan.reason, tokens)
+        step = self.steps[sizes, repeats, is_prompt] = Step(routes, plan.reason, tokens)
         return step
 
-    def _dispatch(self, batch: int, length: int, repeats: bool) -> Plan:
+    def _dispatch(self, batch: int, length: int, repeats: bool, is_prompt: bool) -> Plan:
         config, dispatcher = self.config, self.dispatcher
         decode = 0 < length <= 1 + config.num_speculative_tokens and 0 < batch <= config.max_num_seqs
-        decode = decode and not IS_PROMPT.get()
+        decode = decode and not is_prompt
         step = Batch(batch * length, batch, True) if decode else Batch(batch * length, min(batch * length, 1))
         if self.executor.blocker is not None:  # the executor names that cause, which is the one to mend first
             return dispatcher.dispatch(step)
@@ -156,7 +154,7 @@ def _call(forward: Callable[..., Any], step: tuple[tuple[Any, ...], dict[str, An
     return forward(*step[0], **step[1])
 
 
-class _Frontend:
+class Frontend:
     limit = 128
 
     def __init__(self, config: Config) -> None:
@@ -175,16 +173,35 @@ class _Frontend:
         return DropIn(trace, self.config, "the model's forward")
 
 
-class TracedCalls:
-    """Calls a model's forward through its table of traces. Dynamo makes the calls that are not one graph."""
+class Found(NamedTuple):
+    """A call with its trace. Nothing has run yet."""
 
-    def __init__(self, model: torch.nn.Module, config: Config) -> None:
-        self.model, self.table = model, Table(_Frontend(config))
-        self.not_one_graph: dict[Hashable, Reason] = {}
-        """The kinds of call that Dynamo makes, and why."""
+    names: Names
+    hit: Hit
+
+    @property
+    def traced(self) -> Traced:
+        return self.hit.traced
+
+    def run(self, is_prompt: bool = False) -> Any:
+        graph, args = self.hit.traced.graph, self.hit.args
+        outputs = graph(*args, is_prompt=is_prompt) if isinstance(graph, DropIn) else graph(*args)
+        return self.hit.result(self.names, outputs)
+
+
+class TracedCalls:
+    """Calls a model's forward through its table of traces. Dynamo makes the calls that are not one graph.
+
+    Give one `checked` dict, empty at first, to a run of steps between which nothing can change the model.
+    """
+
+    def __init__(self, model: torch.nn.Module, frontend: Frontend) -> None:
+        self.model, self.table = model, Table(frontend)
+        self.not_one_graph: dict[Hashable, tuple[Reason, str]] = {}
+        """The kinds of call that have no trace, why, and where."""
         self.code = _call.__code__.replace(co_name=self.table.code.co_name)
         function = types.FunctionType(self.code, {"__name__": __name__, "__builtins__": __builtins__})
-        self.in_parts = _torch.compile_in_parts(function, _backend_for(config), _Frontend.limit)
+        self.in_parts = _torch.compile_in_parts(function, _backend_for(frontend.config), frontend.limit)
 
     def __call__(
         self,
@@ -192,46 +209,59 @@ class TracedCalls:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         checked: dict[Any, Any] | None = None,
+        is_prompt: bool = False,
     ) -> Any:
-        """Give one `checked` dict, empty at first, to a run of steps between which nothing can change the model."""
-        names = {"call": _call, "model": forward, "step": (args, kwargs)}
-        hit = self.table.find(names, None, checked)
-        if hit is None:
-            if checked:
-                checked.clear()  # what runs next may change the model
-            return self._miss(names, _kind(self.model, args, kwargs))
-        return hit.result(names, hit.traced.graph(*hit.args))
-
-    def trace_only(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hit | Reason:
-        """The call's trace, or the reason that it has none. Nothing runs."""
-        names = {"call": _call, "model": forward, "step": (args, kwargs)}
-        return self.table.find(names) or self._add(names, _kind(self.model, args, kwargs))
-
-    def _add(self, names: dict[str, Any], kind: Hashable) -> Hit | Reason:
-        try:
-            return self.not_one_graph.get(kind) or self.table.add(names)
-        except _torch.TracingError as error:
-            cause = str(error).strip().partition("\n")[0]
-            counters.note(Reason.GRAPH_BREAK, f"{sources.model_line(_torch.frames_of(error))}: {cause}".lstrip(": "))
-            return Reason.GRAPH_BREAK
-
-    def _miss(self, names: dict[str, Any], kind: Hashable) -> Any:
-        found = self._add(names, kind)
-        if not isinstance(found, str):
-            return found.result(names, found.traced.graph(*found.args))
+        found = self.find(forward, args, kwargs, checked)
+        if isinstance(found, Found):
+            return found.run(is_prompt)
         strict.refuse_fallback(found)
         if found not in _IN_PARTS:
-            result = _call(names["model"], names["step"])
+            result = forward(*args, **kwargs)
             if found != Reason.COMPILER_OFF:
                 counters.count_uncaptured(found)
             return result
         with _torch.compile_lock():
             pass  # torch 2.11 refuses to enter a compiled function while another thread is inside Inductor
-        result = self.in_parts(names["model"], names["step"])
-        self.not_one_graph[kind] = found  # only now, since a call that is simply wrong cannot be traced either
+        result = self.in_parts(forward, (args, kwargs))
         if found == Reason.GRAPH_BREAK:
             counters.count_reason(found)
         return result
+
+    def find(
+        self,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        checked: dict[Any, Any] | None = None,
+    ) -> Found | Reason:
+        """The call's trace, made now if need be, or the reason that it has none."""
+        names = {"call": _call, "model": forward, "step": (args, kwargs)}
+        if hit := self.table.find(names, None, checked):
+            return Found(names, hit)
+        if checked:
+            checked.clear()  # what runs next may change the model
+        kind = _kind(self.model, args, kwargs)
+        if kind in self.not_one_graph:
+            counters.note(*self.not_one_graph[kind])
+            return self.not_one_graph[kind][0]
+        added = self._add(names)
+        if isinstance(added, Hit):
+            return Found(names, added)
+        if added in _IN_PARTS:
+            self.not_one_graph[kind] = added, counters.detail(added)
+        return added
+
+    def find_again(self, last: Found, checked: dict[Any, Any] | None) -> Found | None:
+        hit = self.table.find(last.names, None, checked)
+        return hit and Found(last.names, hit)
+
+    def _add(self, names: Names) -> Hit | Reason:
+        try:
+            return self.table.add(names)
+        except _torch.TracingError as error:
+            cause = str(error).strip().partition("\n")[0]
+            counters.note(Reason.GRAPH_BREAK, f"{sources.model_line(_torch.frames_of(error))}: {cause}".lstrip(": "))
+            return Reason.GRAPH_BREAK
 
     def forget(self) -> None:
         self.table = Table(self.table.frontend)
@@ -249,4 +279,9 @@ def _kind(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     values: dict[Any, Any] = dict(enumerate(args)) | kwargs
     inputs = [(name, type(v), isinstance(v, Tensor) and v.shape[1:2] == (1,)) for name, v in values.items()]
     hooks = [hook for module in model.modules() for hook in _torch.forward_hooks(module)]
-    return *inputs, *(getattr(hook, "__code__", type(hook)) for hook in (*hooks, *_torch.global_forward_hooks()))
+    caches = [type(getattr(value, "self_attention_cache", None)) for value in values.values()]
+    return (
+        *inputs,
+        *caches,
+        *(getattr(hook, "__code__", type(hook)) for hook in (*hooks, *_torch.global_forward_hooks())),
+    )

@@ -24,7 +24,7 @@ def prepare(graph: DropIn, args: Sequence[Any], extra_tokens: range, most_graphs
     routes: dict[Any, Route] = {}
     with graph.without_autograd():
         for other in longer.values():
-            step = graph.plan_step(other, True)
+            step = graph.plan_step(other, True, True)
             route = step.routes[0]
             executor.refuse_fallback(step.reason)
             if (route.mode, route.key) not in routes:
@@ -57,7 +57,7 @@ def _longer_sizes(graph: DropIn, sizes: Sizes, extra_tokens: range) -> dict[int,
 def _choose_capture_sizes(graph: DropIn, args: Sequence[Any], prompts: list[Sizes], most_graphs: int) -> None:
     index, batch = graph.padded_index, graph.token_counts(*prompts[0])[0]
     assert index is not None
-    routes = [(sizes, graph.plan_step(sizes, True).routes[0]) for sizes in prompts]
+    routes = [(sizes, graph.plan_step(sizes, True, True).routes[0]) for sizes in prompts]
     padded = [
         (sizes[index], route.padded[index]) for sizes, route in routes if route.mode is PIECEWISE and route.padded
     ]

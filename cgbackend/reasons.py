@@ -152,7 +152,7 @@ class Reason(enum.StrEnum):
     )
     CACHE_SHAPE_SEEN = (
         "the step's inputs or outputs have the cache's length",
-        "Leave that output off, and pass a mask with one column for each token so far.",
+        "Let hooks and outputs leave the cache, masks and attention's weights alone, and pass a [batch, length] mask.",
     )
     ATTENTION_KIND = (
         "this attention cannot read a static cache",
@@ -165,6 +165,10 @@ class Reason(enum.StrEnum):
     STATIC_CACHE_UNTRIED = (
         "the model does not say that a static cache suits it, and could not be tried on one",
         "If hooks are the cause, make the same call once before adding them.",
+    )
+    STATIC_CACHE_UNTRACED = (
+        "the step is not one graph on a static cache, so what it would do with that cache is not known",
+        "Remove the graph break. On a static cache the cache's length is a tensor, and cannot be branched on.",
     )
 
 

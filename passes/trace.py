@@ -88,6 +88,8 @@ class Trace:
     """The whole graph sits inside `torch.inference_mode`."""
     inner: list[tuple[int, str]] = field(default_factory=list)
     """The last inputs lie inside tensor subclasses. For each, the position of that input and the attributes to read."""
+    findings: Any = None
+    """What the frontend saw while the trace was made, for its own use."""
 
     @property
     def nodes(self) -> Iterator[fx.Node]:

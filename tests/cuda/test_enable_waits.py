@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from cgbackend.integrations.transformers import exchange
+from cgbackend.integrations.transformers.static_cache import exchange
 from tests import simgpu
 from tests.helpers import counting
 from tests.models.compare import generate_unwatched, prompts, twins

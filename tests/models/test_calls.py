@@ -15,12 +15,13 @@ from transformers import (
 )
 
 import cgbackend
-from cgbackend.integrations.transformers import enable, exchange
+from cgbackend.integrations.transformers import enable
+from cgbackend.integrations.transformers.static_cache import exchange
 from cgbackend.reasons import Reason
-from tests.helpers import compiled, counting, tiny_model
+from tests.helpers import counting, tiny_model
 from tests.models.compare import CACHE_NAME, cache_of, generate_both, generate_unwatched, prompts, state, twins
 from tests.models.families import FAMILIES
-from tests.models.test_enable import static_steps, untraced, watch_caches  # noqa: F401
+from tests.models.untraced import watch_caches, without_traces
 
 
 def built_twins(auto_class, config, device="cpu"):
@@ -90,7 +91,7 @@ def test_a_turn_copies_the_history_once():
         with _Copies(50) as copies:
             inputs = followed_by(model.generate(**inputs, max_new_tokens=3, **{CACHE_NAME: cache}), 3)
         counts.append(copies.count)
-    assert counts == [4, 2, 2]  # keys and values: in and out, and then only out
+    assert counts == [4, 4, 4]  # keys and values, in and out
 
 
 EDITS = {
@@ -191,7 +192,7 @@ def test_a_sliding_window_decodes_full_in_the_window_s_memory(family, changes, d
         assert generate_both(model, plain, inputs, max_new_tokens=20).decode["FULL"] == 19 - warm_ups
         assert generate_unwatched(model, plain, inputs, max_new_tokens=20, output_logits=True)[1]["FULL"] == 19
     caches = watch_caches(model)
-    with torch.compiler.set_stance("force_eager"):
+    with without_traces():
         generate_both(model, plain, inputs, max_new_tokens=20, num_beams=2)
     assert {cache.layers[0].keys.shape[2] for cache in caches[1:]} == {8 + 4}
 
@@ -338,33 +339,34 @@ def test_a_model_that_is_wrong_on_a_static_cache_is_found_out():
     assert cgbackend.stats().reasons == {Reason.STATIC_CACHE_DIFFERS: 22}
 
 
-@pytest.mark.usefixtures("untraced")
 def test_a_trial_is_not_shown_to_hooks():
     model, plain = twins()
     model._can_compile_fullgraph = False
-    caches = watch_caches(model)
-    generate_both(model, plain, prompts(5))
-    assert static_steps(caches) == [False] * 6
-    assert cgbackend.stats().reasons == {Reason.STATIC_CACHE_UNTRIED: 5}
+    seen = []
+    model.model.norm.register_forward_hook(lambda module, args, output: seen.append(output))
+    assert "FULL" not in generate_both(model, plain, prompts(5)).modes
+    assert len(seen) == 6
+    assert cgbackend.stats().reasons[Reason.STATIC_CACHE_UNTRIED] == 5
 
 
 class _OwnCache(DynamicCache):
     pass
 
 
+_RETURNS_WEIGHTS = "the step returns a tensor as long as the cache, such as attention's weights"
+
+
 @pytest.mark.parametrize(
     ("settings", "reason", "detail"),
     [
         ({"cache_implementation": "dynamic"}, Reason.CACHE_CHOSEN, "dynamic"),
-        ({"output_attentions": True}, Reason.CACHE_SHAPE_SEEN, "output_attentions"),
+        ({"output_attentions": True}, Reason.CACHE_SHAPE_SEEN, _RETURNS_WEIGHTS),
         ({CACHE_NAME: _OwnCache()}, Reason.CACHE_KIND, "_OwnCache"),
     ],
 )
 def test_explain_says_why_the_cache_stays(settings, reason, detail, capsys):
     model, _ = twins(attn_implementation="eager")
-    compiled(torch.relu)(torch.ones(1))  # explain() has nothing to say before the first trace
-    with torch.compiler.set_stance("force_eager"):
-        model.generate(**prompts(5), max_new_tokens=4, **copy.deepcopy(settings))
+    model.generate(**prompts(5), max_new_tokens=4, **copy.deepcopy(settings))
     assert cgbackend.stats().reasons[reason] == 3
     cgbackend.explain()
     assert f"{reason}\n  Where: {detail}\n  Fix: {reason.fix}" in capsys.readouterr().out

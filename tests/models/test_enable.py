@@ -11,36 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, CompileConfig, DynamicCache, StaticCache
+from transformers import AutoConfig, AutoModelForImageTextToText, CompileConfig, DynamicCache
 
 import cgbackend
 from cgbackend import _torch
-from cgbackend.integrations.transformers import disable, enable, exchange, hooks
+from cgbackend.integrations.transformers import disable, enable
+from cgbackend.integrations.transformers.static_cache import decoder, exchange
 from tests.helpers import counting, tiny_model
 from tests.models.compare import cache_of, generate_both, generate_unwatched, prompts, state, twins
 from tests.models.families import FAMILIES, WINDOW
-
-
-@pytest.fixture
-def untraced():
-    """For tests of which cache is used and what it holds, which need not pay for tracing."""
-    with torch.compiler.set_stance("force_eager"):
-        yield
-
-
-def watch_caches(model):
-    """A list that gets the cache that each step's layers see."""
-    caches = []
-
-    def hook(module, args, kwargs):
-        caches.append(kwargs.get("cache", kwargs.get("past_key_values")))
-
-    model.base_model.register_forward_pre_hook(hook, with_kwargs=True)
-    return caches
-
-
-def static_steps(caches):
-    return [isinstance(cache, StaticCache) for cache in caches]
+from tests.models.untraced import static_steps, watch_caches
 
 
 def test_fifty_varied_calls_stay_under_the_recompile_limit(device):
@@ -137,7 +117,6 @@ def test_the_cache_ends_with_the_table_of_positions(untraced):
     [
         {"cache_implementation": "dynamic"},
         {"use_cache": False},
-        {"output_attentions": True},
     ],
     ids=lambda settings: next(iter(settings)),
 )
@@ -254,7 +233,7 @@ def test_three_cold_requests_in_three_threads(device):
 
 def test_kept_memory_is_bounded_and_disable_frees_it(untraced, monkeypatch):
     model, _ = twins()
-    monkeypatch.setattr(hooks, "ALWAYS_KEPT_BYTES", 0)
+    monkeypatch.setattr(decoder, "ALWAYS_KEPT_BYTES", 0)
     caches = watch_caches(model)
 
     def storage_after(batch):

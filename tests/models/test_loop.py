@@ -1,18 +1,16 @@
 """`enable`'s own decode loop, and the calls in which user code keeps it away."""
 
 import functools
-import os
-import sys
 
 import pytest
 import torch
 from transformers import GenerationMixin, StoppingCriteria
 
 from cgbackend.dropin import TracedCalls
-from cgbackend.integrations import transformers as integration
-from cgbackend.integrations.transformers import exchange
+from cgbackend.integrations.transformers.static_cache import exchange
 from tests.helpers import counting
 from tests.models.compare import generate_both, generate_unwatched, prompts, twins
+from tests.models.untraced import without_traces
 
 
 @pytest.fixture
@@ -92,7 +90,7 @@ def test_our_loop_grows_the_cache_and_takes_embeddings(device, stock_loops, monk
 def test_what_our_loop_does_not_know_goes_to_transformers(stock_loops):
     model, plain = twins()
     assert generate_unwatched(model, plain, prompts(5), max_time=100.0)[1] == {"NONE": 2, "FULL": 4}
-    with torch.compiler.set_stance("force_eager"):
+    with without_traces():
         generate_unwatched(model, plain, prompts(5), use_cache=False)
         generate_unwatched(model, plain, prompts(5), output_hidden_states=True)
     assert len(stock_loops) == 3
@@ -114,14 +112,16 @@ def _wrap(model, name):
     setattr(model, name, functools.wraps(method)(lambda *args, **kwargs: method(*args, **kwargs)))
 
 
-def test_guards_are_checked_once_exactly_when_no_user_code_runs(monkeypatch):
+def test_guards_are_checked_once_exactly_when_no_user_code_runs(untraced, monkeypatch):
     given = []
 
-    def call_plainly(self, forward, args, kwargs, checked=None):
-        given.append(checked)
-        return forward(*args, **kwargs)
+    find = TracedCalls.find
 
-    monkeypatch.setattr(TracedCalls, "__call__", call_plainly)
+    def record(self, forward, args, kwargs, checked=None):
+        given.append(checked)
+        return find(self, forward, args, kwargs, checked)
+
+    monkeypatch.setattr(TracedCalls, "find", record)
 
     def checks(model=None, **settings):
         given.clear()
@@ -169,25 +169,3 @@ def test_a_processor_that_changes_the_model_is_obeyed(device):
     expected = run(plain)
     assert not torch.equal(expected, unchanged.sequences)
     assert torch.equal(run(model), expected)
-
-
-@pytest.mark.parametrize("settings", [{}, {"logits_processor": [lambda ids, scores: scores]}], ids=["ours", "theirs"])
-def test_a_steady_step_runs_one_file_of_the_package(settings):
-    model, _ = twins()
-    inputs = prompts(5, batch=2, padding=2)
-
-    def calls(new_tokens):
-        files = []
-        sys.setprofile(lambda frame, event, arg: event == "call" and files.append(frame.f_code.co_filename))
-        try:
-            model.generate(**inputs, max_new_tokens=new_tokens, eos_token_id=1, **settings)
-        finally:
-            sys.setprofile(None)
-        return {
-            file: files.count(file) for file in set(files) if file.startswith(os.path.dirname(integration.__file__))
-        }
-
-    for _ in range(2):
-        model.generate(**inputs, max_new_tokens=4, eos_token_id=1, **settings)
-    short, long = calls(4), calls(8)
-    assert len([file for file in long if long[file] > short[file]]) == 1

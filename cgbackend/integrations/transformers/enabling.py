@@ -1,14 +1,24 @@
 """`enable` and `disable`: put the hooks on a model, and take them off."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from transformers import GenerationMixin
 
 from cgbackend import registry
 from cgbackend.config import Config
-from cgbackend.integrations.transformers.hooks import Enabled, Hook
+from cgbackend.integrations.transformers import generation
+from cgbackend.integrations.transformers.enabled import Enabled
+
+_ENTRIES: dict[str, Callable[..., Any]] = {
+    "generate": generation.generate,
+    "_prepare_cache_for_generation": generation.prepare_cache,
+    "forward": generation.forward,
+}
 
 
 def enable(model: Any, config: Config | Mapping[str, Any] | str | None = None, **options: Any) -> Any:
@@ -34,31 +44,72 @@ def enable(model: Any, config: Config | Mapping[str, Any] | str | None = None, *
     registry.check_ops_exist(checked.splitting_ops)
     disable(inner)
     enabled = Enabled(inner, checked)
-    Hook(enabled, "forward", enabled.forward)
-    Hook(enabled, "_prepare_cache_for_generation", enabled.prepare_cache)
-    Hook(enabled, "_prefill", enabled.prefill)
-    Hook(enabled, "generate", enabled.generate)
+    for name in _ENTRIES:
+        setattr(inner, name, Hook(enabled, name))
     return model
 
 
 def disable(model: Any) -> None:
     """Undo `enable`, and free the cache that it kept. Does nothing to a model that is not enabled."""
-    hooks = [value for value in vars(_unwrapped(model)).values() if isinstance(value, Hook)]
+    hooks = _hooks_on(model)
     for hook in hooks:
         hook.remove()
     for enabled in {hook.enabled for hook in hooks}:
-        enabled.shelf.release()
-        enabled.traced.forget()
-        enabled.traced_drafts.forget()
+        enabled.close()
 
 
 def enabled_for(model: Any) -> Enabled:
-    hook = getattr(_unwrapped(model), "__dict__", {}).get("_prefill")
-    if not isinstance(hook, Hook):
-        raise ValueError("this model is not enabled; call enable(model) first")
-    return hook.enabled
+    if hooks := _hooks_on(model):
+        return hooks[0].enabled
+    raise ValueError("this model is not enabled; call enable(model) first")
+
+
+def _hooks_on(model: Any) -> list["Hook"]:
+    return [value for value in getattr(_unwrapped(model), "__dict__", {}).values() if isinstance(value, Hook)]
 
 
 def _unwrapped(model: Any) -> Any:
     """A PEFT model generates through the transformers model inside it."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+class Hook:
+    """Stands in for one method of one model. The class's method is looked up in each call, as Python would."""
+
+    def __init__(self, enabled: Enabled, name: str) -> None:
+        self.enabled, self.name, self.shadowed = enabled, name, vars(enabled.model).get(name)
+        for label in functools.WRAPPER_ASSIGNMENTS:
+            if hasattr(self.__wrapped__, label):
+                setattr(self, label, getattr(self.__wrapped__, label))
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        model = self.enabled.model
+        return self.shadowed or getattr(type(model), self.name).__get__(model, type(model))
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """generate() decides by it which inputs to pass."""
+        return inspect.signature(self.__wrapped__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Not is_compiling(), which is true while any thread compiles. A user's wrapper may keep a hook past disable().
+        if self.enabled.is_on and not torch.compiler.is_dynamo_compiling():
+            return _ENTRIES[self.name](self.enabled, self.__wrapped__, *args, **kwargs)
+        if self.shadowed is not None:
+            return self.shadowed(*args, **kwargs)
+        return getattr(type(self.enabled.model), self.name)(self.enabled.model, *args, **kwargs)
+
+    def remove(self) -> None:
+        if self.shadowed is not None:
+            setattr(self.enabled.model, self.name, self.shadowed)
+        else:
+            delattr(self.enabled.model, self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model gets its plain method, and not one that runs the original's weights."""
+        return _identity, (self.__wrapped__,)
+
+
+def _identity(value: Any) -> Any:
+    return value

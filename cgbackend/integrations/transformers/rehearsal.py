@@ -1,12 +1,11 @@
 """`warm_up`: rehearse every kind of request within two bounds, so that no real one has to wait.
 
-Decode is rehearsed by short generate() calls, one for each batch size and each size of static cache. Prompts are not
-run at all: a call is stopped once its prompt has a trace, and `cgbackend.lengths` prepares all longer ones from that.
+Decode is rehearsed by short generate() calls, one for each batch size and each size of static cache. Of the prompts
+that share a trace only the shortest runs, and `cgbackend.lengths` prepares all longer ones from it.
 """
 
 import gc
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +15,11 @@ from transformers import Cache, MaxTimeCriteria, StoppingCriteriaList
 from cgbackend import counters, lengths, scope
 from cgbackend.config import whole_number
 from cgbackend.dropin import DropIn
-from cgbackend.integrations.transformers import hooks
+from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.integrations.transformers.enabling import enabled_for
-from cgbackend.integrations.transformers.exchange import MIN_CAPACITY
-from cgbackend.integrations.transformers.hooks import Rehearsing
-from cgbackend.integrations.transformers.memory import Memory
+from cgbackend.integrations.transformers.generation import Generation, Method
+from cgbackend.integrations.transformers.static_cache.exchange import MIN_CAPACITY
+from cgbackend.integrations.transformers.static_cache.memory import Memory
 from cgbackend.progress import doing, say
 from cgbackend.reasons import Reason
 from cgbackend.statistics import CaptureReport, Stopwatch, stats
@@ -84,7 +83,7 @@ def warm_up(model: Any, *, max_batch_size: int, max_length: int, threads: int = 
     return report
 
 
-def _checked(enabled: hooks.Enabled, max_batch_size: Any, max_length: Any, settings: dict[str, Any]) -> Requests:
+def _checked(enabled: Enabled, max_batch_size: Any, max_length: Any, settings: dict[str, Any]) -> Requests:
     model = enabled.model
     batch, length = whole_number("max_batch_size", max_batch_size), whole_number("max_length", max_length, low=2)
     if model.config.is_encoder_decoder:
@@ -105,27 +104,48 @@ def _checked(enabled: hooks.Enabled, max_batch_size: Any, max_length: Any, setti
     return Requests(batch, length, settings)
 
 
-class _Stop(Exception):
-    """The rehearsed prompt has been prepared, and need not run."""
+class _ForDecode(Generation):
+    def run_prompt(self, own: Method, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
+        return own(*args, **inputs)  # which sizes get graphs is decided later
+
+
+class _ForLongerPrompts(Generation):
+    def __init__(self, enabled: Enabled, extra_tokens: range, most_graphs: int) -> None:
+        super().__init__(enabled)
+        self.extra_tokens, self.most_graphs = extra_tokens, most_graphs
+        self.prepared: list[int] = []
+        """Those of the extra tokens that the prompt's trace serves."""
+
+    def run_prompt(self, own: Method, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
+        found = self.enabled.traced.find(own, args, inputs)
+        if isinstance(found, Reason):
+            raise ValueError(f"warm_up() cannot prepare this model, since {_with_detail(found)}. {_BY_EXAMPLE}")
+        graph, self.prepared = found.traced.graph, [0]
+        if isinstance(graph, DropIn):
+            self.prepared = lengths.prepare(graph, found.hit.args, self.extra_tokens, self.most_graphs)
+        return found.run(is_prompt=True)
 
 
 class _Rehearsal:
-    def __init__(self, model: Any, enabled: hooks.Enabled, requests: Requests) -> None:
+    def __init__(self, model: Any, enabled: Enabled, requests: Requests) -> None:
         self.model, self.enabled, self.requests = model, enabled, requests
         self.batches = range(requests.max_batch_size, 0, -1)
 
-    def generate(self, batch: int, length: int, is_padded: bool, new_tokens: int, how: Rehearsing, **more: Any) -> None:
-        model = self.enabled.model
+    def generate(
+        self, generation: Generation, memory: Memory, prompt: tuple[int, int, bool], new_tokens: int, **more: Any
+    ) -> None:
+        """`prompt` is the batch, the length, and whether a row is padded."""
+        model, (batch, length, is_padded) = self.enabled.model, prompt
         ids = torch.full((batch, length), model.get_input_embeddings().weight.shape[0] // 2, device=model.device)
         mask = torch.ones_like(ids)
         mask[0, : int(is_padded)] = 0
         settings = self.requests.settings | more | {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-        token = hooks.REHEARSING.set(how)
+        generation.static.memory = memory
         try:
-            self.model.generate(input_ids=ids, attention_mask=mask, **settings)
+            with generation.entered():
+                self.model.generate(input_ids=ids, attention_mask=mask, **settings)
         finally:
-            hooks.REHEARSING.reset(token)
-            how.memory.reserve()
+            memory.reserve()
 
     def decode(self, memories: list[Memory]) -> None:
         """The largest batch and cache come first, so that all others fit in their memory."""
@@ -135,10 +155,11 @@ class _Rehearsal:
         loops: list[dict[str, Any]] = [{}, {"stopping_criteria": StoppingCriteriaList([_Never(float("inf"))])}]
         for memory, batch, capacity in itertools.product(memories, self.batches, capacities):
             prompts = [(3, False), (3, True)] + [(1, False)] * (capacity == MIN_CAPACITY)
-            how = Rehearsing(memory, capacity, lambda forward, args, kwargs: forward(*args, **kwargs))
             with doing(f"Warming up decode for batch {batch} and {capacity} slots"):
                 for (length, is_padded), loop in itertools.product(prompts, loops):
-                    self.generate(batch, length, is_padded, NEW_TOKENS, how, **loop)
+                    generation = _ForDecode(self.enabled)
+                    generation.static.min_capacity = capacity
+                    self.generate(generation, memory, (batch, length, is_padded), NEW_TOKENS, **loop)
 
     def prompts(self, memory: Memory) -> None:
         """Each kind of batch gets an equal share of `max_graphs`. Large ones need few sizes, and leave more behind."""
@@ -150,30 +171,18 @@ class _Rehearsal:
                 self._every_length(batch, is_padded, memory, share)
         with doing("Running the largest prompts"):  # the system hands out memory only when it is first written
             for batch, length in ((self.batches[0], longest - 1), (1, min(longest - 1, config.sizes[-1]))):
-                self.generate(batch, length, False, 1, Rehearsing(memory, MIN_CAPACITY, self.enabled.traced))
+                self.generate(Generation(self.enabled), memory, (batch, length, False), 1)
 
     def _every_length(self, batch: int, is_padded: bool, memory: Memory, most_graphs: int) -> None:
         traced, longest = self.enabled.traced, self.requests.max_length
         missing, traces_before = set(range(1 + is_padded, longest + 1)), len(traced.table.traces)
-
-        def prepare(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            hit = traced.trace_only(forward, args, kwargs)
-            if isinstance(hit, Reason):
-                raise ValueError(f"warm_up() cannot prepare this model, since {_with_detail(hit)}. {_BY_EXAMPLE}")
-            graph, extra = hit.traced.graph, [0]
-            if isinstance(graph, DropIn):
-                extra = lengths.prepare(graph, hit.args, range(longest - length + 1), most_graphs)
-            missing.difference_update(length + tokens for tokens in extra)
-            raise _Stop
-
         while missing:
             length = min(missing)
-            try:
-                self.generate(batch, length, is_padded, 1, Rehearsing(memory, MIN_CAPACITY, prepare))
-            except _Stop:
-                pass
-            else:
+            generation = _ForLongerPrompts(self.enabled, range(longest - length + 1), most_graphs)
+            self.generate(generation, memory, (batch, length, is_padded), 1)
+            if not generation.prepared:
                 raise ValueError(f"warm_up() cannot prepare this model, since it runs its own prompts. {_BY_EXAMPLE}")
+            missing.difference_update(length + tokens for tokens in generation.prepared)
             if len(traced.table.traces) - traces_before > MOST_TRACES:
                 raise ValueError(f"warm_up() cannot prepare a model that needs a trace for each length. {_BY_EXAMPLE}")
 
@@ -183,5 +192,5 @@ class _Never(MaxTimeCriteria):
 
 
 def _with_detail(reason: Reason) -> str:
-    detail = counters.COUNTERS.details.get(reason)
+    detail = counters.detail(reason)
     return f"{reason} ({detail})" if detail else reason

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from cgbackend._torch import forward_hooks, global_forward_hooks
@@ -30,11 +31,13 @@ def runs_between_steps(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, A
     """For the arguments of generate(). Anything that is not known to be harmless counts as user code."""
     if forward_hooks(model) or global_forward_hooks() or any(value is not None for value in args[2:]):
         return True
+    if type(model).__call__ is not torch.nn.Module.__call__:
+        return True
     for name in _BETWEEN_STEPS:
         method = getattr(model, name, None)
-        # The class's own forward is part of the step. One that was put on the instance may wrap the step.
-        is_the_step = name == "forward" and (_is_our_hook(method) or name not in vars(model))
-        if method is not None and not is_the_step and not _is_library_code(method):
+        if name in vars(model) and not _is_our_hook(method):  # even torch's own wrapper, such as autocast, must run
+            return True
+        if method is not None and name != "forward" and not _is_library_code(method):  # forward is the step itself
             return True
     for settings in (model.generation_config, kwargs.get("generation_config"), *args[1:2]):
         if not _is_plain_data(getattr(settings, "watermarking_config", None)):
@@ -50,12 +53,6 @@ def runs_between_steps(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, A
         elif name in ("streamer", "custom_generate", "assistant_early_exit") or not _is_plain_data(value):
             return True
     return False
-
-
-def runs_inside_steps(model: Any) -> bool:
-    """Whether a hook would notice a step that eager does not run."""
-    hooks = [hook for module in model.modules() for hook in forward_hooks(module)]
-    return not all(map(_is_library_code, [*hooks, *global_forward_hooks()]))
 
 
 def _is_plain_data(value: Any) -> bool:

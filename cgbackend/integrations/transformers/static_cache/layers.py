@@ -1,5 +1,6 @@
 """One adapter for each kind of cache layer, and the static layers that the model's forward sees."""
 
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from transformers.cache_utils import (
 )
 
 from cgbackend import _torch
-from cgbackend.integrations.transformers.memory import Memory
+from cgbackend.integrations.transformers.static_cache.memory import Memory
 
 _KEYS_AND_VALUES = ("keys", "values")
 
@@ -37,8 +38,6 @@ class Layout:
     start_counter: Tensor
     mask: Tensor
     """The padding mask [batch, slots]: for the layers that keep every token, and then for those that slide."""
-    known: int
-    """This many tokens may be in the memory already, from the last turn of a chat."""
 
 
 class StaticKeys(StaticLayer):
@@ -58,8 +57,8 @@ class StaticKeys(StaticLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         slots = torch.arange(key_states.shape[2], device=self.keys.device) + self._next_slot()
-        self.keys.index_copy_(2, slots, key_states)
-        self.values.index_copy_(2, slots, value_states)
+        for held, new in ((self.keys, key_states), (self.values, value_states)):
+            held.index_copy_(2, slots, new.to(torch.promote_types(held.dtype, new.dtype)))  # as `cat` would
         self.written += key_states.shape[2]
         return self.keys, self.values
 
@@ -93,16 +92,16 @@ class StaticKeysAndStates(StaticKeys, LinearAttentionLayer):
 
 
 class Adapter:
-    """Moves the tensors of an ordinary layer, `source`, to a static layer and back."""
+    """Moves the tensors of an ordinary layer, the source, to a static layer and back."""
 
     def __init__(self, source: Any, static: Any, memory: Memory, name: Hashable) -> None:
-        self.source, self.static, self.memory, self.name = source, static, memory, name
+        self.source, self.static, self.memory, self.name = weakref.ref(source), static, memory, name
 
-    def enter(self, layout: Layout) -> None:
+    def enter(self, source: Any, layout: Layout) -> None:
         """Fill the static layer. The source is not changed."""
         raise NotImplementedError
 
-    def leave(self, layout: Layout) -> None:
+    def leave(self, source: Any, layout: Layout) -> None:
         """Give the source what it would hold had the steps run on it, in memory of its own."""
         raise NotImplementedError
 
@@ -126,24 +125,24 @@ class Keys(Adapter):
     start = 0
     """The position of the token in slot 0."""
 
-    def enter(self, layout: Layout) -> None:
-        self._copy_in(layout.capacity, layout.known)
+    def enter(self, source: Any, layout: Layout) -> None:
+        self._copy_in(source, layout.capacity)
         static = self.static
         static.cumulative_length, static.written, static.start, static.mask = layout.counter, 0, None, layout.mask
 
-    def _copy_in(self, slots: int, known: int) -> None:
+    def _copy_in(self, source: Any, slots: int) -> None:
         for part in _KEYS_AND_VALUES:
-            states = getattr(self.source, part)
-            placed = self.memory.copy_in((self.name, part), states, slots, self.first - self.start, known)
+            placed = self.memory.copy_in((self.name, part), getattr(source, part), slots, self.first - self.start)
             setattr(self.static, part, placed)
 
     def _slots_in_use(self, layout: Layout) -> tuple[int, int]:
         return self.first - self.start, layout.length - self.start
 
-    def leave(self, layout: Layout) -> None:
+    def leave(self, source: Any, layout: Layout) -> None:
+        begin, end = self._slots_in_use(layout)
         for part in _KEYS_AND_VALUES:
-            states = self.memory.copy_out((self.name, part), getattr(self.static, part), *self._slots_in_use(layout))
-            setattr(self.source, part, states)
+            states = getattr(self.static, part)[:, :, begin:end]
+            setattr(source, part, states.clone(memory_format=torch.contiguous_format))
 
     def reorder(self, layout: Layout, rows: Tensor) -> None:
         begin, end = self._slots_in_use(layout)
@@ -154,27 +153,27 @@ class Keys(Adapter):
 class WindowKeys(Keys):
     """Attention over a sliding window. The source drops older tokens: at once, or at `crop` if it records its past."""
 
-    def enter(self, layout: Layout) -> None:
-        self.first = layout.length - self.source.keys.shape[2]
+    def enter(self, source: Any, layout: Layout) -> None:
+        self.first = layout.length - source.keys.shape[2]
         static = self.static
         static.cumulative_length, static.written, static.start, static.mask = layout.counter, 0, None, layout.mask
         static.is_sliding = True
         if layout.window_slots:
             self.start, static.start = layout.start, layout.start_counter
-        self._copy_in(layout.window_slots or layout.capacity, known=0)
+        self._copy_in(source, layout.window_slots or layout.capacity)
 
     def _oldest_needed(self, length: int) -> int:
-        return max(0, length - self.source.sliding_window + 1)
+        return max(0, length - self.static.sliding_window + 1)
 
-    def leave(self, layout: Layout) -> None:
-        if not self.source.record_past:
+    def leave(self, source: Any, layout: Layout) -> None:
+        if not self.static.record_past:
             self.cut_back(layout.length)
-        super().leave(layout)
-        self.source.cumulative_length = layout.length
+        super().leave(source, layout)
+        source.cumulative_length = layout.length
 
     def can_cut_back(self, layout: Layout, length: int) -> bool:
-        recorded = self.source.record_past and self.first <= self._oldest_needed(length)
-        return recorded or layout.length < self.source.sliding_window
+        recorded = self.static.record_past and self.first <= self._oldest_needed(length)
+        return recorded or layout.length < self.static.sliding_window
 
     def cut_back(self, length: int) -> None:
         self.first = max(self.first, self._oldest_needed(length))
@@ -183,8 +182,8 @@ class WindowKeys(Keys):
 class EncoderKeys(Keys):
     """Cross-attention. The keys are written once, by the first step."""
 
-    def enter(self, layout: Layout) -> None:
-        self._copy_in(self.source.keys.shape[2], known=0)
+    def enter(self, source: Any, layout: Layout) -> None:
+        self._copy_in(source, source.keys.shape[2])
 
     def _slots_in_use(self, layout: Layout) -> tuple[int, int]:
         return 0, self.static.keys.shape[2]
@@ -196,22 +195,20 @@ class States(Adapter):
     parts = ("conv_states", "recurrent_states")
     count = "cumulative_length_linear"
 
-    def enter(self, layout: Layout) -> None:
+    def enter(self, source: Any, layout: Layout) -> None:
         for part in self.parts:
-            held = dict(getattr(self.source, part))
+            held = dict(getattr(source, part))
             for index, state in held.items():
                 if state is not None:
                     held[index] = self.memory.hold((self.name, part, index), state)
             setattr(self.static, part, held)
-        if hasattr(self.source, self.count):  # older releases of transformers do not count
-            setattr(
-                self.static, self.count, self.memory.hold((self.name, self.count), getattr(self.source, self.count))
-            )
+        if hasattr(source, self.count):  # older releases of transformers do not count
+            setattr(self.static, self.count, self.memory.hold((self.name, self.count), getattr(source, self.count)))
 
-    def leave(self, layout: Layout) -> None:
+    def leave(self, source: Any, layout: Layout) -> None:
         for part in (*self.parts, self.count):
             if hasattr(self.static, part):
-                setattr(self.source, part, _torch.tree_map_only(Tensor, Tensor.clone, getattr(self.static, part)))
+                setattr(source, part, _torch.tree_map_only(Tensor, Tensor.clone, getattr(self.static, part)))
 
     def reorder(self, layout: Layout, rows: Tensor) -> None:
         for part in self.parts:

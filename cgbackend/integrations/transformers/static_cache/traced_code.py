@@ -1,5 +1,6 @@
 """The code that is traced around a model's forward. Once a step has its trace, none of this runs."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,8 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
 from cgbackend import _torch
-from cgbackend.integrations.transformers.exchange import halves
-from cgbackend.integrations.transformers.layers import StaticKeys, has_keys
+from cgbackend.integrations.transformers.static_cache.exchange import halves
+from cgbackend.integrations.transformers.static_cache.layers import StaticKeys, has_keys
 
 TOKEN_AXES = {"input_ids": (0, 1), "inputs_embeds": (0, 1), "position_ids": (-2, -1), "token_type_ids": (0, 1)}
 MOST_GATHERED = {"cpu": 2**22, "cuda": 2**29}
@@ -50,29 +51,50 @@ def accept(rows: Rows, chosen: Tensor) -> Tensor:
 class Steps:
     """One model's steps on a static cache."""
 
-    def __init__(self, model: Any, mask_name: str) -> None:
-        self.mask_name = mask_name
-        self.forward: Callable[..., Any] = model.forward
+    def __init__(self, model: Any) -> None:
+        prefix = "decoder_" if model.config.is_encoder_decoder else ""
+        self.ids_name, self.positions_name = prefix + "input_ids", prefix + "position_ids"
+        self.mask_name = prefix + "attention_mask"
+        self.model = model
+        self.own_forward: Callable[..., Any] | None = vars(model).get("forward")
         parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
         self.configs = list({id(part.config): part.config for part in parts}.values())
         self.experts = [module for module in model.modules() if _is_stack_of_experts(module)]
         self.expert_size = max((weight[0].numel() for m in self.experts for weight in m.parameters()), default=0)
 
+    def forward(self, /, **inputs: Any) -> Any:
+        """The model's, as it would be now without `enable`."""
+        if self.own_forward is not None:
+            return self.own_forward(**inputs)
+        return type(self.model).forward(self.model, **inputs)
+
+    def takes_mask(self) -> bool:
+        return self.mask_name in inspect.signature(self.model.forward).parameters
+
     def run(self, cache_name: str, /, **inputs: Any) -> Any:
         attention = [layer for layer in halves(inputs[cache_name])[0].layers if isinstance(layer, StaticKeys)]
+        for name in (self.ids_name, self.positions_name):
+            if inputs.get(name) is not None:
+                inputs[name] = inputs[name].clone()  # a hook may keep it, and a decode loop overwrites it
+        tokens = token_count(inputs, self.ids_name)
         # Some models have no window in their mask, and get one only because every layer of their cache slides.
-        if self.mask_name and all(layer.is_sliding for layer in attention):
+        if self.mask_name in inputs and all(layer.is_sliding for layer in attention):
             widest = max(layer.sliding_window for layer in attention)
             inputs[self.mask_name] = attention[0].hide_dropped_tokens(inputs[self.mask_name], widest)
         swaps = self._swaps(attention[0].keys, inputs)
         outputs = self._forward_with(swaps, inputs) if swaps else self.forward(**inputs)
-        attention[0].cumulative_length.add_(attention[0].written)
         for layer in attention:
+            if layer.written != tokens:
+                raise RuntimeError("a step does not add its tokens to every layer")
             layer.written = 0
+        attention[0].cumulative_length.add_(tokens)
         return outputs
 
     def greedy(self, cache_name: str, rows: Rows, /, **inputs: Any) -> Tensor:
         """A step, the choice of its token and the stop check."""
+        inputs[self.ids_name] = rows.tokens
+        if rows.positions is not None:
+            inputs[self.positions_name] = rows.positions
         logits = _rounded(self.run(cache_name, **inputs).logits[:, -1])
         is_eos = (torch.arange(logits.shape[1], device=logits.device)[:, None] == rows.eos).any(-1)
         chosen = logits.masked_fill(is_eos & (rows.too_short > 0), -torch.inf).argmax(-1)
@@ -109,6 +131,14 @@ class Steps:
                 setattr(owner, name, original)
 
 
+def token_count(inputs: dict[str, Any], ids_name: str) -> int:
+    """For each sequence of a step, or 0 if its inputs do not say."""
+    tokens = inputs.get(ids_name)
+    if tokens is None:
+        tokens = inputs.get("inputs_embeds")
+    return tokens.shape[1] if isinstance(tokens, Tensor) and tokens.ndim > 1 else 0
+
+
 def _is_stack_of_experts(module: torch.nn.Module) -> bool:
     return hasattr(module, "config") and getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
 
@@ -130,6 +160,12 @@ def _rounded(logits: Tensor) -> Tensor:
     if logits.element_size() != 2:
         return logits.float()
     return logits.view(torch.int16).bitwise_or(0).view(logits.dtype).float()
+
+
+def has_media(inputs: dict[str, Any]) -> bool:
+    floats = [name for name, value in inputs.items() if isinstance(value, Tensor) and value.is_floating_point()]
+    is_media = (name not in TOKEN_AXES and not name.endswith("attention_mask") for name in floats)
+    return any(is_media) or bool(inputs.get("mm_encoder_outputs"))
 
 
 def marked(name: str, value: Any) -> Any:

@@ -6,11 +6,12 @@ token inside its graph, and on CUDA the host runs ahead of the device. What it d
 
 import collections
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import (
+    Cache,
     EosTokenCriteria,
     GenerationMixin,
     MaxLengthCriteria,
@@ -20,16 +21,15 @@ from transformers import (
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from cgbackend import _torch
-from cgbackend.integrations.transformers import user_code
-from cgbackend.integrations.transformers.steps import Rows, accept
-
-if TYPE_CHECKING:
-    from cgbackend.integrations.transformers.hooks import Call
+from cgbackend.dropin import Found
+from cgbackend.integrations.transformers.static_cache.decoder import StaticDecoder
+from cgbackend.integrations.transformers.static_cache.traced_code import Rows, accept
 
 RUN_AHEAD = 8
 """The host waits when more steps than this are unconfirmed, and that one wait confirms this many."""
 EOS_SLOTS = 8
 """Calls with up to this many eos tokens share a graph."""
+_CACHE_FIELD = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 _REPLACED = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_sample")
 _NOT_PASSED_TO_A_CUSTOM_LOOP = ("assistant_model", "tokenizer", "synced_gpus")
 
@@ -49,7 +49,7 @@ def suits(model: Any, generate: Callable[..., Any], args: tuple[Any, ...], kwarg
 
 
 def decode(
-    call: "Call",
+    static: StaticDecoder,
     has_own_positions: bool,
     model: Any,
     /,
@@ -60,54 +60,32 @@ def decode(
     **model_kwargs: Any,
 ) -> Any:
     """generate()'s `custom_generate`."""
-    call.prefilled.append(model._prefill(input_ids, generation_config, model_kwargs))
-    steps = generation_config.max_length - input_ids.shape[1] - 1
-    inputs = None
-    if steps > 0 and {type(criterion) for criterion in stopping_criteria} <= {MaxLengthCriteria, EosTokenCriteria}:
-        inputs = _first_inputs(call, input_ids, model_kwargs)
-    if inputs is None:
+    new_tokens = generation_config.max_length - input_ids.shape[1]
+    is_known = {type(criterion) for criterion in stopping_criteria} <= {MaxLengthCriteria, EosTokenCriteria}
+    if not (is_known and new_tokens > 1 and model_kwargs["use_cache"] and input_ids.device == model.device):
         return model._sample(input_ids, logits_processor, stopping_criteria, generation_config, **model_kwargs)
-    loop = _Loop(call, inputs, input_ids, logits_processor, generation_config, has_own_positions)
-    sequences = loop.run(call.prefilled.pop().logits, steps)
+    loop = _Loop(static, input_ids, logits_processor, generation_config, model_kwargs)
+    sequences = loop.run(new_tokens, may_run_ahead=input_ids.is_cuda and not has_own_positions)
     stopping_criteria[0](sequences[:, :-1], None)  # for its warning about the model's maximum length
     if not generation_config.return_dict_in_generate:
         return sequences
     kind = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
-    return kind(sequences=sequences, **loop.records(), **{call.cache_name: loop.exchange.cache()})
-
-
-def _first_inputs(call: "Call", input_ids: Tensor, model_kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """The first decode step's inputs, with a stand-in for its token. None if later steps would differ in other ways."""
-    enabled, model = call.enabled, call.enabled.model
-    if input_ids.device != model.device or not model_kwargs["use_cache"]:
-        return None
-    following = model._update_model_kwargs_for_generation(
-        call.prefilled[0], dict(model_kwargs), is_encoder_decoder=model.config.is_encoder_decoder
-    )
-    # With `inputs_embeds`, the prompt has no tokens to take the stand-in from.
-    stand_in = input_ids.new_zeros(input_ids.shape[0], 1)
-    inputs = model.prepare_inputs_for_generation(stand_in, next_sequence_length=1, **following) | {"return_dict": True}
-    known = {enabled.ids_name, enabled.positions_name, enabled.mask_name, "attention_mask", "token_type_ids"}
-    if any(isinstance(value, Tensor) and name not in known for name, value in inputs.items()):
-        return None
-    return None if call.static_inputs(inputs, 1) is None else inputs
+    cache = next((value for value in loop.model_kwargs.values() if isinstance(value, Cache)), None)
+    return kind(sequences=sequences, **loop.records(), **{_CACHE_FIELD: cache})
 
 
 class _Loop:
     """One call's steps. Step 0 is the prompt's."""
 
+    rows: Rows
+
     def __init__(
-        self,
-        call: "Call",
-        inputs: dict[str, Any],
-        input_ids: Tensor,
-        processors: Any,
-        settings: Any,
-        has_own_positions: bool,
+        self, static: StaticDecoder, input_ids: Tensor, processors: Any, settings: Any, model_kwargs: dict[str, Any]
     ) -> None:
-        assert call.exchange is not None
-        self.call, self.exchange, self.settings = call, call.exchange, settings
-        self.ordinary_inputs, self.prompt, self.input_ids, self.processors = inputs, input_ids, input_ids, processors
+        self.static, self.model, self.steps = static, static.enabled.model, static.enabled.steps
+        self.prompt, self.input_ids, self.processors, self.settings = input_ids, input_ids, processors, settings
+        self.model_kwargs, self.steps_in_kwargs = model_kwargs, 0
+        """As in transformers' loop, but brought up to date only when a step needs them."""
         self.recorded: dict[str, list[Tensor]] = {
             name: []
             for name in ("scores", "logits")
@@ -115,14 +93,71 @@ class _Loop:
         }
         only_lengths = {type(p) for p in processors} <= {MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor}
         self.chooses_in_graph = only_lengths and not settings.do_sample and not self.recorded
-        self.rows = self._make_rows(inputs.get(call.enabled.positions_name))
         self.reports: list[Tensor] = []
         """What `accept` returned for each step."""
-        self.stop = _StopCheck()
-        if settings._eos_token_tensor is None:
-            self.stop = _NoStopCheck()
-        elif input_ids.is_cuda and not has_own_positions and self._extra_steps_are_harmless():
-            self.stop = _LateStopCheck(input_ids, settings.do_sample)
+
+    def run(self, new_tokens: int, may_run_ahead: bool) -> Tensor:
+        static, reports, stop = self.static, self.reports, _StopCheck()
+        if self.settings._eos_token_tensor is None:
+            stop = _NoStopCheck()
+        elif may_run_ahead:
+            stop = _LateStopCheck(self.prompt, self.settings.do_sample)
+        logits = self._take(self.model._prefill(self.prompt, self.settings, self.model_kwargs))
+        self.rows = self._make_rows(self.model_kwargs.get(self.steps.positions_name))
+        reports.append(self._choose(logits))
+        step: Found | None = None
+        del logits
+        try:
+            while not stop.add(reports[-1]) and len(reports) < new_tokens:
+                step = step and static.prepare_again(step)
+                if step is None:
+                    # What a window has dropped cannot be brought back, so no step may be in doubt when it moves.
+                    if len(reports) > 1 and stop.wait():
+                        break
+                    inputs = self._next_inputs()
+                    step = self._prepare(inputs)
+                if (step is None or not static.can_run_ahead) and stop.wait():
+                    break
+                if step is None:
+                    reports.append(self._choose(self._take(self.model(**inputs))))
+                else:
+                    result = static.run(step, 1)
+                    reports.append(result if self.chooses_in_graph else self._choose(result.logits))
+        finally:
+            if stop.wait() and stop.count < len(reports):
+                static.take_back(len(reports) - stop.count)
+                del reports[stop.count :]
+                stop.undo_random_draws()
+        return torch.cat([self.prompt, torch.stack(reports)[:, 0].T], dim=1)
+
+    def _take(self, outputs: Any, steps: int = 1) -> Any:
+        """Bring `model_kwargs` past the steps that ended with these outputs. Returns the logits."""
+        self.model_kwargs = self.model._update_model_kwargs_for_generation(
+            outputs, self.model_kwargs, self.model.config.is_encoder_decoder, steps
+        )
+        self.steps_in_kwargs += steps
+        return outputs.get("logits")
+
+    def _next_inputs(self) -> dict[str, Any]:
+        """What transformers' loop would pass to the model."""
+        if self.steps_in_kwargs < len(self.reports):
+            self._take({}, len(self.reports) - self.steps_in_kwargs)
+        tokens = self.rows.tokens.clone()
+        inputs = self.model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **self.model_kwargs)
+        return inputs | {"return_dict": True}
+
+    def _prepare(self, inputs: dict[str, Any]) -> Found | None:
+        """A step that reads its token and position from the rows, if no other input changes from step to step."""
+        steps, rows = self.steps, self.rows
+        in_place = {steps.ids_name: rows.tokens, steps.positions_name: rows.positions}
+        in_place = {name: value for name, value in in_place.items() if value is not None}
+        known = {*in_place, steps.mask_name, "attention_mask", "token_type_ids"}
+        if any(isinstance(value, Tensor) and name not in known for name, value in inputs.items()):
+            return None
+        inputs = inputs | in_place
+        if self.chooses_in_graph:
+            return self.static.prepare(steps.greedy, (rows,), inputs, 1)
+        return self.static.prepare(steps.run, (), inputs, 1)
 
     def _make_rows(self, positions: Tensor | None) -> Rows:
         prompt, settings = self.prompt, self.settings
@@ -131,7 +166,7 @@ class _Loop:
         shortest = max(map(_shortest_length, self.processors), default=0)
         values: dict[str, Any] = {
             "tokens": prompt.new_zeros(prompt.shape[0], 1, dtype=torch.long),
-            "positions": None if positions is None else positions - 1,
+            "positions": None if positions is None else (positions[..., -1:] - 1).contiguous(),
             "unfinished": prompt.new_ones(prompt.shape[0], dtype=torch.bool),
             "eos": torch.nn.functional.pad(eos, (0, max(EOS_SLOTS - len(eos), 0)), value=-1),
             "pad": prompt.new_zeros((), dtype=torch.long) if pad is None else pad.to(prompt.device),
@@ -139,65 +174,10 @@ class _Loop:
         }
         for name, value in values.items():
             if value is not None and self.chooses_in_graph:
-                values[name] = value = self.exchange.memory.hold(name, value)
+                values[name] = value = self.static.take_memory().hold(name, value)
             if value is not None and value.ndim > 1:
                 _torch.mark_dynamic(value, value.ndim - 2)  # the batch
         return Rows(**values)
-
-    def _extra_steps_are_harmless(self) -> bool:
-        model = self.call.enabled.model
-        has_states = self.exchange.has_states() or getattr(model, "_is_stateful", False)
-        return not (has_states or model.training or user_code.runs_inside_steps(model))
-
-    def run(self, prompt_logits: Tensor, steps: int) -> Tensor:
-        call, exchange, stop, reports = self.call, self.exchange, self.stop, self.reports
-        traced, enabled, first_length = call.enabled.traced, call.enabled, exchange.layout.length
-        reports.append(self._choose(prompt_logits))
-        inputs = None
-        try:
-            while not stop.add(reports[-1]) and len(reports) <= steps:
-                if inputs is None or exchange.static is None or exchange.layout.length == exchange.limit:
-                    # What a window has dropped cannot be brought back, so no step may be in doubt when it moves.
-                    if inputs is not None and stop.wait():
-                        break
-                    inputs = self._inputs(len(reports) - 1)
-                if exchange.static is None:  # the larger cache was refused
-                    reports.append(self._choose(enabled.model(**self._ordinary_inputs(len(reports) - 1)).logits))
-                    continue
-                if self.chooses_in_graph:
-                    report = traced(enabled.greedy, (call.cache_name, self.rows), inputs, call.checked)
-                else:
-                    report = self._choose(traced(enabled.run, (call.cache_name,), inputs, call.checked).logits)
-                exchange.layout.length += 1
-                reports.append(report)
-        finally:
-            if stop.wait() and stop.count < len(reports):
-                del reports[stop.count :]
-                exchange.cut_back(first_length + stop.count - 1)
-                stop.undo_random_draws()
-        return torch.cat([self.prompt, torch.stack(reports)[:, 0].T], dim=1)
-
-    def _ordinary_inputs(self, steps_done: int) -> dict[str, Any]:
-        """What transformers' loop would pass to the model."""
-        enabled = self.call.enabled
-        inputs = self.ordinary_inputs | {enabled.ids_name: self.rows.tokens}
-        if self.rows.positions is not None:
-            inputs[enabled.positions_name] = self.rows.positions
-        if inputs.get(enabled.mask_name) is not None:
-            inputs[enabled.mask_name] = torch.nn.functional.pad(inputs[enabled.mask_name], (0, steps_done), value=1)
-        return inputs
-
-    def _inputs(self, steps_done: int) -> dict[str, Any]:
-        """The inputs of every step until the static cache is full."""
-        enabled, ordinary = self.call.enabled, self._ordinary_inputs(steps_done)
-        self.call.last_step = ()
-        inputs = self.call.static_inputs(ordinary, 1)
-        if inputs is None:
-            self.exchange.leave()
-            return ordinary
-        return inputs | {
-            name: ordinary[name] for name in (enabled.ids_name, enabled.positions_name) if name in ordinary
-        }
 
     def _choose(self, logits: Tensor) -> Tensor:
         logits = scores = logits[:, -1].to(copy=True, dtype=torch.float32, device=self.prompt.device)

@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 
-from cgbackend.integrations.transformers import layers, user_code
-from cgbackend.integrations.transformers.exchange import Exchange, halves
-from cgbackend.integrations.transformers.memory import Memory
-from cgbackend.integrations.transformers.steps import Steps
+from cgbackend import counters
+from cgbackend.integrations.transformers.static_cache import layers
+from cgbackend.integrations.transformers.static_cache.exchange import Exchange, halves
+from cgbackend.integrations.transformers.static_cache.inspection import Findings
+from cgbackend.integrations.transformers.static_cache.memory import Memory
+from cgbackend.integrations.transformers.static_cache.traced_code import Steps
+from cgbackend.passes.trace import Trace, facts
 from cgbackend.reasons import Reason
+from cgbackend.traces.record import Record
 
 Refusal = tuple[str, str]
 """A reason, and its particulars."""
 
 _STATE_ELSEWHERE = Reason.STATIC_CACHE_UNTRIED, "it keeps state outside its cache"
-_OUTPUTS_OF_FIXED_SIZE = ("return_dict", "output_hidden_states", "output_router_logits")
 
 
 def refuse_cache(cache: Any) -> Refusal | None:
@@ -45,48 +48,82 @@ def refuse_step(config: Any, inputs: dict[str, Any], mask: Any, length_after: in
         return Reason.ATTENTION_KIND, "it is not causal, and would read the empty slots"
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape[1:] == (length_after,)):
         return Reason.CACHE_SHAPE_SEEN, "the attention mask is not [batch, length]"
-    for name, value in inputs.items():
-        if value is True and name.startswith(("output_", "return_")) and name not in _OUTPUTS_OF_FIXED_SIZE:
-            return Reason.CACHE_SHAPE_SEEN, name
     return None
 
 
+def refuse_untraced(reason: Reason) -> Refusal:
+    """For a step that has no trace on the static cache, for this reason."""
+    detail = counters.detail(reason)
+    return (reason, detail) if reason == Reason.COMPILER_OFF else (Reason.STATIC_CACHE_UNTRACED, detail or reason)
+
+
+def can_run_ahead(record: Record, exchange: Exchange) -> bool:
+    """Whether cutting the cache back undoes all that the step does."""
+    is_random = any(probe.random for node in _nodes(record) if (probe := facts(node).probe))
+    return not (exchange.has_states() or is_random or record.runs_user_code or _has_side_effects(record))
+
+
+def _nodes(record: Record) -> list[Any]:
+    return list(record.graph.nodes) if isinstance(record.graph, Trace) else []
+
+
+def _has_side_effects(record: Record) -> bool:
+    """Whether the step changes anything but its own arguments."""
+    assert isinstance(record.graph, Trace)
+    written, inputs = record.graph.written_roots(), record.graph.inputs
+    writes = any(inputs[index].node in written for index in record.model.inputs if index < len(inputs))
+    return writes or bool(record.model_changes or record.appends)
+
+
 class Trials:
-    """For a model that does not say that a static cache suits it: try one step of each form on both caches."""
+    """For code that does not say that a static cache suits it: try one step of each form on both caches."""
 
     def __init__(self, model: Any, steps: Steps) -> None:
         self.model, self.steps = model, steps
         self.verdicts: dict[Hashable, Refusal | None] = {}
 
-    def refuse(self, exchange: Exchange, inputs: dict[str, Any], names: tuple[str, str], tokens: int) -> Refusal | None:
-        """`exchange` has entered. `names` are those of the cache and the mask among `inputs`."""
-        if self.model._can_compile_fullgraph:  # how a model says that it handles static caches
+    def refuse(
+        self, record: Record, exchange: Exchange, ordinary: dict[str, Any], static: dict[str, Any], tokens: int
+    ) -> Refusal | None:
+        """`record` is the trace of a step of `tokens`, and these are its inputs on either cache."""
+        if not isinstance(record.graph, Trace):
+            return Reason.STATIC_CACHE_UNTRACED, record.graph.reason
+        findings: Findings = record.graph.findings
+        if findings.fault:
+            return Reason.CACHE_SHAPE_SEEN, findings.fault
+        if self._is_promised(findings):
             return None
-        layout, mask = exchange.layout, inputs.get(names[1])
+        layout, mask = exchange.layout, ordinary.get(self.steps.mask_name)
         is_padded = mask is not None and not mask.all()
-        form = (layout.capacity, layout.window_slots, layout.start > 0, tokens > 1, is_padded)
+        form = (layout.capacity, layout.window_slots, layout.start > 0, tokens > 1, is_padded, findings.touches)
         if form not in self.verdicts:
-            if user_code.runs_inside_steps(self.model):
-                return Reason.STATIC_CACHE_UNTRIED, "its hooks would see the trial"
+            if findings.has_outside_code and _has_side_effects(record):
+                return Reason.STATIC_CACHE_UNTRIED, "its hooks or its own code would keep something of the trial"
             if getattr(self.model, "_is_stateful", False) and not exchange.has_states():
                 return _STATE_ELSEWHERE
-            self.verdicts[form] = self._compare(exchange, inputs, names, tokens)
+            self.verdicts[form] = self._compare(exchange, ordinary, static, tokens)
         return self.verdicts[form]
 
-    def _compare(self, real: Exchange, inputs: dict[str, Any], names: tuple[str, str], tokens: int) -> Refusal | None:
+    def _is_promised(self, findings: Findings) -> bool:
+        """A class says by this attribute that it handles static caches. It speaks for its own file alone."""
+        name = "_can_compile_fullgraph"
+        speaker = next(each for each in (self.model, *type(self.model).__mro__) if name in vars(each))
+        return vars(speaker)[name] and all(module == speaker.__module__ for module, _ in findings.touches)
+
+    def _compare(self, real: Exchange, inputs: dict[str, Any], static: dict[str, Any], tokens: int) -> Refusal | None:
         """Both steps run uncompiled and on copies, so the call's own cache and random numbers are as they were."""
-        cache_name, mask_name = names
+        cache_name = next(name for name, value in static.items() if value is real.static)
+        mask_name, device = self.steps.mask_name, self.model.device
         ordinary, lent = copy.deepcopy(inputs[cache_name]), copy.deepcopy(inputs[cache_name])
         trial = copy.copy(real)
         trial.cache, trial.memory = lambda: lent, Memory()
-        trial.enter(tokens)
+        trial.enter(tokens, inputs.get(mask_name))
         static_inputs = inputs | {cache_name: trial.static}
-        if mask_name:
+        if static.get(mask_name) is not None:
             static_inputs[mask_name] = trial.layout.mask
         if inputs.get(mask_name) is not None:
-            for part, first in trial.mask_parts:
-                part[:, : inputs[mask_name].shape[1] - first] = inputs[mask_name][:, first:]
-        with torch.random.fork_rng(devices=[stream.device for stream in trial.memory.streams]):
+            trial.put_mask(inputs[mask_name])
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             with _undoing_changes(self.model) as changed:
                 expected = self.steps.forward(**inputs | {cache_name: ordinary}).logits
             if changed:
@@ -97,8 +134,6 @@ class Trials:
                 error = float((actual.float() - expected.float()).norm() / expected.float().norm())
             except Exception as raised:
                 return Reason.STATIC_CACHE_DIFFERS, f"{type(raised).__name__}: {raised}".splitlines()[0]
-        if layers.lengths(halves(ordinary)[0]) != {trial.layout.length + tokens}:
-            return Reason.STATIC_CACHE_DIFFERS, "a step does not add its tokens to every layer"
         if not error <= max(1e-4, 4 * torch.finfo(self.model.dtype).eps):
             return Reason.STATIC_CACHE_DIFFERS, f"its logits are off by {error:.2%}"
         return None

@@ -1,5 +1,6 @@
 """Move one ordinary cache into static memory, and back."""
 
+import abc
 import copy
 import weakref
 from collections.abc import Callable
@@ -10,9 +11,9 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache, StaticCache
 
 from cgbackend import _torch
-from cgbackend.integrations.transformers import layers
-from cgbackend.integrations.transformers.layers import Adapter, Layout, StaticKeys, has_keys
-from cgbackend.integrations.transformers.memory import Memory
+from cgbackend.integrations.transformers.static_cache import layers
+from cgbackend.integrations.transformers.static_cache.layers import Adapter, Layout, StaticKeys, has_keys
+from cgbackend.integrations.transformers.static_cache.memory import Memory
 
 MIN_CAPACITY = 256
 LOOK_AHEAD = 1024
@@ -67,6 +68,7 @@ class LentCache(DynamicCache):
     def __len__(self) -> int:
         return len(vars(self)["layers"])
 
+    @torch.compiler.disable  # a step that asks this of the lent cache would get the length before the step
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         if layer_idx == 0 and self._adapters is self._exchange.decoder:
             return self._exchange.layout.length
@@ -90,8 +92,24 @@ class LentCache(DynamicCache):
             DynamicCache.crop(self, tokens_to_remove)
 
 
+class LentLayer(abc.ABC):  # noqa: B024 - an object can change only to a class that has the same base
+    """The class of a lent cache's layers, for code that took one earlier. Any use brings the tensors back."""
+
+    def __getattribute__(self, name: str) -> Any:
+        _fields(self)["_exchange"].leave()
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _fields(self)["_exchange"].leave()
+        setattr(self, name, value)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return object.__getattribute__(value, "__dict__")
+
+
 class Exchange:
-    """One cache, and where its tensors are. The cache is held weakly: if it dies, nothing is copied back."""
+    """One cache, and where its tensors are. It and its layers are held weakly: nothing is copied back to the dead."""
 
     layout: Layout
 
@@ -108,29 +126,23 @@ class Exchange:
         self.mask_parts: list[tuple[Tensor, int]] = []
         """Each part of the layout's mask, with the position of its first column."""
         self.decoder: list[Adapter] = []
-        self.lent: list[tuple[weakref.ref[Any], list[Adapter]]] = []
-
-    def last_turn_s_length(self) -> int:
-        """The cache's length, if it comes unchanged from the call that used this memory last. Otherwise 0."""
-        if not self.memory.copies:
-            return 0
-        cache = halves(self.cache())[0]
-        tensors = [tensor for layer in cache.layers if has_keys(layer) for tensor in (layer.keys, layer.values)]
-        return int(cache.get_seq_length()) if self.memory.forget_copies_but(tensors) else 0
+        self.adapters: list[Adapter] = []
+        self.lent: list[tuple[weakref.ref[Any], type]] = []
+        """Each cache or layer whose class is changed, with its own class."""
 
     def has_states(self) -> bool:
         """Whether the static cache holds recurrent states, which cannot be cut back."""
         return any(isinstance(adapter, layers.States) for adapter in self.decoder)
 
-    def make_room(self, tokens: int) -> None:
-        if self.static is None or self.layout.length + tokens > self.limit:
-            self.enter(tokens)
+    def has_room(self, tokens: int) -> bool:
+        return self.static is not None and self.layout.length + tokens <= self.limit
 
-    def enter(self, tokens: int, known: int = 0) -> None:
-        """Make a static cache with room for a step of `tokens`."""
+    def enter(self, tokens: int, mask: Tensor | None) -> None:
+        """Make a static cache with room for a step of `tokens`, and for masks of this one's kind."""
         self.leave()
         cache = self.cache()
-        self.layout = self._lay_out([layer for layer in halves(cache)[0].layers if has_keys(layer)], tokens, known)
+        attention = [layer for layer in halves(cache)[0].layers if has_keys(layer)]
+        self.layout = self._lay_out(attention, tokens, mask_dtype(mask))
         static, self.decoder = self._enter_half(halves(cache)[0], DecodeCache, layers.DECODER_KINDS)
         if type(cache) is EncoderDecoderCache:
             encoder, _ = self._enter_half(cache.cross_attention_cache, DynamicCache, layers.ENCODER_KINDS)
@@ -138,9 +150,12 @@ class Exchange:
             static.self_attention_cache, static.cross_attention_cache = decoder, encoder
         self.static = static
 
-    def _lay_out(self, attention: list[Any], tokens: int, known: int) -> Layout:
+    def put_mask(self, mask: Tensor) -> None:
+        for part, first in self.mask_parts:
+            part[:, : mask.shape[1] - first] = mask[:, first:]
+
+    def _lay_out(self, attention: list[Any], tokens: int, mask_type: torch.dtype) -> Layout:
         memory, keys, length = self.memory, attention[0].keys, int(attention[0].get_seq_length())
-        memory.use_current_streams({layer.keys.device for layer in attention})
         capacity = self._capacity(length, tokens)
         sliding = [layer for layer in attention if layer.is_sliding and self.may_slide]
         held = max((layer.keys.shape[2] for layer in sliding), default=0)
@@ -155,19 +170,19 @@ class Exchange:
         else:
             parts = [(capacity, 0), (window_slots, start)]
         sizes = [slots for slots, _ in parts]
-        mask = memory.take("mask", (keys.shape[0], sum(sizes)), torch.long, keys.device).fill_(1)
+        mask = memory.take(("mask", mask_type), (keys.shape[0], sum(sizes)), mask_type, keys.device).fill_(1)
         _torch.mark_dynamic(mask, 1)
         self.mask_parts = [(part, first) for part, (_, first) in zip(mask.split(sizes, 1), parts, strict=True)]
         self.limit = min(capacity, *(first + slots for slots, first in parts))
         counter = memory.take("length", (), torch.long, keys.device).fill_(length)
         start_counter = memory.take("start", (), torch.long, keys.device).fill_(start)
-        return Layout(length, counter, capacity, window_slots, start, start_counter, mask, known)
+        return Layout(length, counter, capacity, window_slots, start, start_counter, mask)
 
     def _capacity(self, length: int, tokens: int) -> int:
         """A power of two, so that few graphs serve all lengths."""
         wanted = length + LOOK_AHEAD
-        if length < self.max_length:
-            wanted = min(wanted, self.max_length)
+        if length < self.max_length < wanted:
+            wanted = int(self.max_length)  # generate() takes any kind of number
         capacity = max(self.min_capacity, 1 << (max(wanted, length + tokens) - 1).bit_length())
         # Some models slice a table of this size by the cache's length.
         return min(capacity, self.positions) if self.positions >= length + tokens else capacity
@@ -175,35 +190,40 @@ class Exchange:
     def _enter_half(self, cache: Any, static_class: type, kinds: dict[type, layers.Kind]) -> tuple[Any, list[Adapter]]:
         static = _as_class(cache, static_class)
         static.layers = list(cache.layers)
+        used = {index: source for index, source in enumerate(cache.layers) if not layers.is_unused(source)}
         adapters: list[Adapter] = []
-        for index, source in enumerate(cache.layers):
-            if not layers.is_unused(source):
-                layer_class, adapter_classes = kinds[type(source)]
-                static.layers[index] = _as_class(source, layer_class)
-                name = (static_class.__name__, index)
-                adapters += [adapter(source, static.layers[index], self.memory, name) for adapter in adapter_classes]
-        for adapter in adapters:
-            adapter.enter(self.layout)
+        for index, source in used.items():
+            layer_class, adapter_classes = kinds[type(source)]
+            static.layers[index] = _as_class(source, layer_class)
+            for adapter_class in adapter_classes:
+                adapters.append(adapter_class(source, static.layers[index], self.memory, (static_class, index)))
+                adapters[-1].enter(source, self.layout)
         # Up to here an error leaves the cache as it was. From here on `leave` restores it.
-        self.lent.append((weakref.ref(cache), adapters))
+        self.lent += [(weakref.ref(each), type(each)) for each in (cache, *used.values())]
+        self.adapters += adapters
         cache._exchange, cache._adapters, cache.__class__ = self, adapters, LentCache
-        for adapter in adapters:
-            if has_keys(adapter.source):
-                adapter.source.keys = adapter.source.values = None
+        for source in used.values():
+            if has_keys(source):
+                source.keys = source.values = None
+            source._exchange, source.__class__ = self, LentLayer
         return static, adapters
 
+    @torch.compiler.disable
     def leave(self) -> None:
         """Give the tensors back. Does nothing if the cache has them."""
         self.static = None
-        for reference, adapters in self.lent:
-            cache = reference()
-            if cache is not None:
-                for adapter in adapters:
-                    adapter.leave(self.layout)
-                cache.__class__ = DynamicCache
-                vars(cache).pop("_exchange", None)
-                vars(cache).pop("_adapters", None)
-        self.lent, self.decoder = [], []
+        for reference, own_class in self.lent:
+            if (each := reference()) is not None:
+                object.__setattr__(each, "__class__", own_class)
+                vars(each).pop("_exchange", None)
+                vars(each).pop("_adapters", None)
+        self.give_back(self.adapters)
+        self.lent, self.adapters, self.decoder = [], [], []
+
+    def give_back(self, adapters: list[Adapter]) -> None:
+        for adapter in adapters:
+            if (source := adapter.source()) is not None:
+                adapter.leave(source, self.layout)
 
     def cut_back(self, length: int) -> None:
         if length != self.layout.length:
@@ -211,6 +231,11 @@ class Exchange:
             self.layout.counter.fill_(length)
         for adapter in self.decoder:
             adapter.cut_back(length)
+
+
+def mask_dtype(mask: Tensor | None) -> torch.dtype:
+    """One trace serves every mask of whole numbers, and calls without a mask."""
+    return mask.dtype if mask is not None and mask.is_floating_point() else torch.long
 
 
 def _as_class(value: Any, new_class: type) -> Any:

@@ -1,0 +1,176 @@
+"""See what the code that Dynamo traces does with each value, one instruction at a time.
+
+A value is reported as the fake tensor or symbolic number that stands for it, or else as the real object.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.lazy import LazyVariableTracker
+
+from cgbackend._torch.dynamo import _is_new
+
+_ONLY_MOVE = ("STORE_", "BUILD_", "LIST_", "DICT_", "SET_", "MAP_", "RETURN_", "YIELD_", "POP_TOP", "SWAP", "COPY")
+
+
+@dataclass
+class Use:
+    """One instruction. Storing a value, or passing it to a function that is traced too, is no use of it."""
+
+    author: Any
+    module: str
+    line: tuple[str, int]
+    operands: list[Any]
+    """What it took from the stack."""
+    changed: Any
+    """The object whose attribute it set or deleted, if any."""
+    ops: list[tuple[list[Any], Tensor]]
+    """The inputs and the result of each tensor op that it recorded."""
+    assumed: set[sympy.Symbol]
+    """The sizes on which it made the trace depend, other than through those ops."""
+
+
+class Watch:
+    """The latest trace that was made inside `watching()`.
+
+    `author_of(module, is_hook, caller)` is given the name of a function's module, whether torch calls the function as
+    a hook, and its own answer for the calling function. Uses are kept wherever the answer is not None.
+    """
+
+    def __init__(self, author_of: Callable[[str, bool, Any], Any]) -> None:
+        self.author_of = author_of
+        self._start(None)
+
+    def _start(self, root: Any) -> None:
+        self.root = root
+        self.uses: list[Use] = []
+        self.fakes: dict[int, Any] = {}
+        """For the id of each real tensor that the trace has looked at."""
+        self._authors: dict[Any, Any] = {None: None}
+        self._steps = 0
+        self._result = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of the traced function."""
+        return self.root.f_locals
+
+    def result(self, skipping: Collection[int]) -> list[Any]:
+        """Every value inside the result, but for the objects with these ids and what lies inside them."""
+        skipped = [each for key, each in self.root.output.side_effects.id_to_variable.items() if key in skipping]
+        return [value for value in self._inside([self._result], skipped) if id(value) not in skipping]
+
+    def kept(self, skipping: Collection[int]) -> list[Any]:
+        """Every value inside the older objects that the call changes, other than the objects with these ids."""
+        effects = self.root.output.side_effects
+        older = [each for key, each in effects.id_to_variable.items() if not _is_new(each) and key not in skipping]
+        return self._inside([each for each in older if effects.is_modified(each)], [])
+
+    def _inside(self, variables: list[Any], skipped: list[Any]) -> list[Any]:
+        stores, found = self.root.output.side_effects.store_attr_mutations, []
+        seen = {id(each): each for each in skipped}
+
+        def take(variable: Any) -> None:
+            if not any(variable is each for each in skipped):
+                found.append(_value(variable))
+                VariableTracker.visit(take, list(stores.get(variable, {}).values()), seen)
+
+        VariableTracker.visit(take, variables, seen)
+        return found
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """The caller holds the compile lock."""
+        step = InstructionTranslatorBase.step
+        try:
+            with mock.patch.object(InstructionTranslatorBase, "step", lambda frame: self._step(step, frame)):
+                yield
+        finally:
+            self._start(None)
+
+    def _author(self, frame: Any) -> Any:
+        if frame not in self._authors:
+            caller = frame.parent
+            is_in_module_call = caller is not None and caller.f_globals is vars(torch.nn.modules.module)
+            is_hook = is_in_module_call and caller.f_code.co_name == "inner" and frame.f_code.co_name != "forward"
+            self._authors[frame] = self.author_of(frame.f_globals.get("__name__", ""), is_hook, self._author(caller))
+        return self._authors[frame]
+
+    def _step(self, step: Callable[[Any], bool], frame: Any) -> bool:
+        if frame.instruction_pointer is None:
+            return step(frame)
+        name = frame.instructions[frame.instruction_pointer].opname
+        if frame.parent is None and frame is not self.root:
+            self._start(frame)
+        if frame is self.root and name == "RETURN_VALUE":  # from here on, Dynamo drops the inputs that no op reads
+            self._result = frame.stack[-1]
+            self.fakes = {id(each.example): each.fake_tensor for each in frame.output.graphargs if each.is_tensor}
+        self._steps += 1
+        author = self._author(frame)
+        if author is None:
+            return step(frame)
+
+        graph, guards = frame.output.current_tracer.graph, frame.output.shape_env.guards
+        stack, steps, nodes, known = list(frame.stack), self._steps, len(graph.nodes), len(guards)
+        goes_on = step(frame)
+        has_called = self._steps > steps
+        if has_called and name.startswith("CALL"):
+            return goes_on
+        ops = [] if has_called else _tensor_ops(graph, len(graph.nodes) - nodes)
+        assumed = [] if has_called or ops else [guard.expr.free_symbols for guard in guards[known:]]
+        use = Use(
+            author,
+            frame.f_globals.get("__name__", ""),
+            (frame.f_code.co_filename, frame.lineno),
+            _operands(name, stack, frame.stack),
+            _value(stack[-1]) if name in ("STORE_ATTR", "DELETE_ATTR") else None,
+            ops,
+            set().union(*assumed),
+        )
+        self.uses.append(use)
+        return goes_on
+
+
+def _operands(name: str, before: list[Any], after: list[Any]) -> list[Any]:
+    if name.startswith(_ONLY_MOVE):
+        return []
+    pairs = itertools.zip_longest(before, after[: len(before)])
+    taken = [_value(old) for old, _ in itertools.dropwhile(lambda pair: pair[0] is pair[1], pairs)]
+    is_identity_test = name == "IS_OP" or name.endswith("_NONE")
+    return [value for value in taken if isinstance(value, Tensor)] if is_identity_test else taken
+
+
+def _tensor_ops(graph: fx.Graph, count: int) -> list[tuple[list[Any], Tensor]]:
+    """Among the graph's last `count` nodes."""
+    calls = [node for node in itertools.islice(reversed(graph.nodes), max(count, 0)) if node.op != "placeholder"]
+    return [
+        ([each.meta.get("example_value") for each in node.all_input_nodes], result)
+        for node in calls
+        for result in torch.utils._pytree.tree_leaves(node.meta.get("example_value"))
+        if isinstance(result, Tensor)
+    ]
+
+
+def _value(variable: Any) -> Any:
+    """With no `isinstance` or `getattr`, either of which would make Dynamo guard on a value that it has not read."""
+    variable = variable.unwrap()
+    if issubclass(type(variable), LazyVariableTracker):
+        return variable.peek_value()
+    fields = vars(variable)
+    return fields["proxy"].node.meta.get("example_value") if fields.get("proxy") is not None else fields.get("value")
+
+
+def size_symbols(size: Any) -> set[sympy.Symbol]:
+    """Those that a symbolic number was made from, and those that Dynamo has since found equal to them."""
+    if not issubclass(type(size), torch.SymInt | torch.SymFloat | torch.SymBool):
+        return set()
+    return size.node._expr.free_symbols | size.node.expr.free_symbols

@@ -1,0 +1,156 @@
+"""One generate() call of an enabled model, from top to bottom.
+
+transformers' code runs between our three entries: `generate` once, `prepare_cache` before its decode loop, and
+`forward` for each step. They find the call's Generation in a context variable.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from cgbackend import counters, scope, strict
+from cgbackend.config import DEFAULT_MODE
+from cgbackend.dispatch.rules import FULL, ROUTES
+from cgbackend.integrations.transformers import decode_loop, user_code
+from cgbackend.integrations.transformers.enabled import Enabled
+from cgbackend.integrations.transformers.static_cache.decoder import StaticDecoder
+from cgbackend.integrations.transformers.static_cache.exchange import LONGEST_STEP
+from cgbackend.integrations.transformers.static_cache.suitability import Refusal
+from cgbackend.integrations.transformers.static_cache.traced_code import has_media, marked, token_count
+from cgbackend.reasons import Reason
+
+Method = Callable[..., Any]
+"""The model's own, which an entry stands in for."""
+
+
+def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
+    outer = _CURRENT.get()
+    if outer is not None and getattr(kwargs.get("generation_config"), "is_assistant", False):
+        with outer.draft_by(enabled).entered():
+            return own(*args, **kwargs)
+    is_awaited = outer is not None and outer.enabled is enabled and not outer.is_taken  # as warm_up() makes its calls
+    generation = outer if outer is not None and is_awaited else Generation(enabled)
+    generation.is_taken = True
+    if not user_code.runs_between_steps(enabled.model, args, kwargs):
+        generation.static.checked = {}
+        if decode_loop.suits(enabled.model, own, args, kwargs):
+            kwargs["custom_generate"] = functools.partial(
+                decode_loop.decode, generation.static, "position_ids" in kwargs
+            )
+    with contextlib.closing(generation), generation.entered():
+        return own(*args, **kwargs)
+
+
+def prepare_cache(
+    enabled: Enabled, own: Method, /, settings: Any, inputs: dict[str, Any], mode: Any, *args: Any, **kwargs: Any
+) -> Any:
+    generation = _CURRENT.get()
+    if generation is not None and generation.enabled is enabled:
+        generation.begin(settings, mode)
+    return own(settings, inputs, mode, *args, **kwargs)
+
+
+def forward(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
+    generation = _CURRENT.get()
+    if generation is None or generation.enabled is not enabled or torch.is_grad_enabled():
+        return own(*args, **kwargs)
+    kwargs.pop("tokenizer", None)  # it is for `stop_strings`, and would make this another kind of step
+    return generation.step(own, args, kwargs)
+
+
+class Generation:
+    """One call: how far it has come, and the cache that it has on loan."""
+
+    def __init__(self, enabled: Enabled) -> None:
+        self.enabled, self.static = enabled, StaticDecoder(enabled)
+        self.is_taken = self.has_started = False
+        self.longest_step = 1
+        self.chunk_size = 0
+        self.draft: Generation | None = None
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _CURRENT.set(self)
+        try:
+            with scope.entered(self.enabled.scope):
+                yield
+        except Exception:  # a call that is simply wrong cannot be traced either, which says nothing of the next
+            self.enabled.traced.not_one_graph.clear()
+            self.enabled.traced_drafts.not_one_graph.clear()
+            raise
+        finally:
+            _CURRENT.reset(token)
+
+    def draft_by(self, enabled: Enabled) -> "Generation":
+        """A draft model is called once a round. Its cache stays in static memory until the target's call ends."""
+        if self.draft is None:
+            self.draft = Generation(enabled)
+            self.draft.is_taken, self.draft.static.max_length = True, self.static.max_length
+            self.draft.static.checked = None if self.static.checked is None else {}
+        return self.draft
+
+    def begin(self, settings: Any, mode: Any) -> None:
+        """A decode loop is about to start. A model with its own `generate` may run several in one call."""
+        static = self.static
+        settings.disable_compile = True  # generate() works on its own copy of the settings
+        self.has_started, self.chunk_size = False, settings.prefill_chunk_size or 0
+        self.longest_step = LONGEST_STEP if settings.is_assistant or mode == "assisted_generation" else 1
+        static.max_length = max(settings.max_length, static.max_length if settings.is_assistant else 0)
+        static.refusal = (Reason.CACHE_CHOSEN, "dynamic") if settings.cache_implementation == "dynamic" else None
+
+    def step(self, own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        static, steps = self.static, self.enabled.steps
+        is_first, self.has_started = not self.has_started, True
+        if is_first:  # only this step's cache is followed, and not a second one such as guidance's
+            static.follow(kwargs)
+        count = 0 if args else token_count(kwargs, steps.ids_name)
+        is_short = 0 < count <= self.longest_step and (not is_first or static.can_start_with(kwargs))
+        if is_short and (step := static.prepare(steps.run, (), kwargs, count)):
+            try:
+                return static.run(step, count)
+            except BaseException:
+                static.leave()  # the step may have stopped halfway, and the caller may go on
+                raise
+        if not is_first:
+            self._count(static.refusal or self._refuse_length(kwargs, count))
+        inputs = {name: marked(name, value) for name, value in kwargs.items()}
+        if (is_first or count > self.longest_step) and has_media(kwargs):
+            outputs = own(*args, **kwargs)  # encoders branch on their data, and run once a call
+        elif is_first:
+            outputs = self.run_prompt(own, args, inputs)
+        else:
+            outputs = self.enabled.traced(own, args, inputs, static.checked)
+        if is_first and isinstance(outputs, Mapping):
+            static.follow(outputs)
+        return outputs
+
+    def run_prompt(self, own: Method, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
+        return self.enabled.traced(own, args, inputs, self.static.checked, is_prompt=True)
+
+    def _refuse_length(self, kwargs: dict[str, Any], count: int) -> Refusal | None:
+        """Later chunks of a prompt, and a second cache's prompt, are long by nature."""
+        is_followed = self.static.exchange is None or kwargs.get(self.static.cache_name) is self.static.cache()
+        if count > max(self.longest_step, self.chunk_size) and is_followed:
+            return Reason.LONG_STEP, f"the most is {self.longest_step}"
+        return None
+
+    def _count(self, refusal: Refusal | None) -> None:
+        if refusal is not None and refusal[0] != Reason.COMPILER_OFF:
+            if ROUTES[self.enabled.config.cudagraph_mode or DEFAULT_MODE].uniform is FULL:
+                strict.refuse_fallback(*refusal)
+            counters.count_reason(refusal[0])
+            counters.note(*refusal)
+
+    def close(self) -> None:
+        try:
+            self.static.end()
+        finally:
+            if self.draft is not None:
+                self.draft.close()
+
+
+_CURRENT: contextvars.ContextVar[Generation | None] = contextvars.ContextVar("cgbackend_generation", default=None)

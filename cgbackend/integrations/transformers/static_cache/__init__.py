@@ -1,0 +1,12 @@
+"""Decode steps on a cache of fixed size, which only code that is known to suit it ever sees.
+
+| File | Job |
+|---|---|
+| `decoder` | one call's steps on the static cache |
+| `suitability` | whether a step may use it, and the trial |
+| `inspection` | what a trace shows of the code's dealings with it |
+| `traced_code` | the code that is traced around the model's forward |
+| `exchange` | moves one cache into static memory and back |
+| `layers` | what that takes for each kind of cache layer |
+| `memory` | the memory that is kept between calls |
+"""
