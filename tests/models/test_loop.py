@@ -1,6 +1,7 @@
 """`enable`'s own decode loop, and the calls in which user code keeps it away."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -112,7 +113,7 @@ def _wrap(model, name):
     setattr(model, name, functools.wraps(method)(lambda *args, **kwargs: method(*args, **kwargs)))
 
 
-def test_guards_are_checked_once_exactly_when_no_user_code_runs(untraced, monkeypatch):
+def test_guards_are_checked_once_exactly_when_no_user_code_runs(untraced):
     given = []
 
     find = TracedCalls.find
@@ -121,11 +122,10 @@ def test_guards_are_checked_once_exactly_when_no_user_code_runs(untraced, monkey
         given.append(checked)
         return find(self, forward, args, kwargs, checked)
 
-    monkeypatch.setattr(TracedCalls, "find", record)
-
     def checks(model=None, **settings):
         given.clear()
-        (model or twins()[0]).generate(**prompts(5), max_new_tokens=4, **settings)
+        with mock.patch.object(TracedCalls, "find", record):
+            (model or twins()[0]).generate(**prompts(5), max_new_tokens=4, **settings)
         if all(checked is None for checked in given):
             return "every step"
         return "once" if all(checked is given[0] for checked in given) else "mixed"
