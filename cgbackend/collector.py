@@ -2,10 +2,11 @@
 
 import contextlib
 import gc
-import threading
 from collections.abc import Iterator
 
-_LOCK = threading.RLock()
+from cgbackend import forking
+
+_LOCK = forking.new_lock()
 _OWNERS: set[object] = set()
 """One for each open pause, of any thread."""
 _switched_off = False
@@ -40,4 +41,10 @@ def paused() -> Iterator[None]:
         yield
         resume(owner)
     finally:  # after an error, or a KeyboardInterrupt inside either call
+        resume(owner)
+
+
+@forking.in_child
+def _end_all_pauses() -> None:
+    for owner in list(_OWNERS):
         resume(owner)

@@ -1,7 +1,6 @@
 """Counts of what really ran: for the process, and for each model or Runner."""
 
 import logging
-import threading
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Literal
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cgbackend import _torch, reasons, scope
+from cgbackend import _torch, forking, reasons, scope
 
 log = logging.getLogger("cgbackend")
 
@@ -33,7 +32,7 @@ class Counters:
 
 
 COUNTERS = Counters()
-LOCK = threading.RLock()
+LOCK = forking.new_lock()
 _OWNED = WeakIdKeyDictionary()
 
 

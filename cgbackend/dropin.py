@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from cgbackend import _torch, counters, progress, sources, strict
+from cgbackend import _torch, counters, progress, signals, sources, strict
 from cgbackend.config import Config
 from cgbackend.disk.describe import outline
 from cgbackend.dispatch import Batch, Dispatcher, Plan
@@ -201,7 +201,8 @@ class TracedCalls:
         """The kinds of call that have no trace, why, and where."""
         self.code = _call.__code__.replace(co_name=self.table.code.co_name)
         function = types.FunctionType(self.code, {"__name__": __name__, "__builtins__": __builtins__})
-        self.in_parts = _torch.compile_in_parts(function, _backend_for(frontend.config), frontend.limit)
+        in_parts = _torch.compile_in_parts(function, _backend_for(frontend.config), frontend.limit)
+        self.in_parts = signals.passing_on_errors(lambda *args: in_parts(*args))
 
     def __call__(
         self,
@@ -255,6 +256,7 @@ class TracedCalls:
         hit = self.table.find(last.names, None, checked)
         return hit and Found(last.names, hit)
 
+    @signals.passing_on_errors
     def _add(self, names: Names) -> Hit | Reason:
         try:
             return self.table.add(names)

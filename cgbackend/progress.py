@@ -8,10 +8,10 @@ import threading
 import time
 from collections.abc import Iterator
 
-from cgbackend import counters, scope
+from cgbackend import counters, forking, scope
 
 _TICK_SECONDS = 0.5
-_LOCK = threading.Lock()
+_LOCK = forking.new_lock()
 _OPEN: dict[object, tuple[str, float]] = {}
 """The activities of all threads, oldest first, each with the time at which it began."""
 

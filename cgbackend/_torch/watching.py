@@ -99,10 +99,8 @@ class Watch:
 
     def _author(self, frame: Any) -> Any:
         if frame not in self._authors:
-            caller = frame.parent
-            is_in_module_call = caller is not None and caller.f_globals is vars(torch.nn.modules.module)
-            is_hook = is_in_module_call and caller.f_code.co_name == "inner" and frame.f_code.co_name != "forward"
-            self._authors[frame] = self.author_of(frame.f_globals.get("__name__", ""), is_hook, self._author(caller))
+            module, caller = frame.f_globals.get("__name__", ""), frame.parent
+            self._authors[frame] = self.author_of(module, _is_calling_a_hook(caller), self._author(caller))
         return self._authors[frame]
 
     def _step(self, step: Callable[[Any], bool], frame: Any) -> bool:
@@ -138,6 +136,14 @@ class Watch:
         )
         self.uses.append(use)
         return goes_on
+
+
+def _is_calling_a_hook(frame: Any) -> bool:
+    """`Module.__call__` keeps each in a variable of that name."""
+    if frame is None or frame.f_globals is not vars(torch.nn.modules.module):
+        return False
+    line = (each for each in frame.instructions if each.positions and each.positions.lineno == frame.lineno)
+    return any(each.argval == "hook" for each in line)
 
 
 def _operands(name: str, before: list[Any], after: list[Any]) -> list[Any]:

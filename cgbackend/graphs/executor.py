@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from cgbackend import _torch, collector, counters, native, progress, scope, strict
+from cgbackend import _torch, collector, counters, native, progress, scope, signals, strict
 from cgbackend.config import Config
 from cgbackend.dispatch import rules
 from cgbackend.dispatch.rules import FULL, NONE, PIECEWISE
@@ -266,6 +266,7 @@ class Executor:
             return Reason.TOO_MANY_BYTES
         return None if needed else Reason.NOTHING
 
+    @signals.passing_on_errors
     def _capture(self, variant: Variant, entry: cache.Entry, args: Sequence[Any], sizes: Sizes, route: Route) -> None:
         """The caller holds the engine's lock."""
         limits.make_room(_graphs_needed(variant, route), self.config.max_graphs)

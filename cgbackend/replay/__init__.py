@@ -4,12 +4,13 @@ import threading
 
 import torch
 
+from cgbackend import forking
 from cgbackend.replay.engine import Buffer, Captured, CaptureError, Engine
 
 __all__ = ["Buffer", "CaptureError", "Captured", "Engine", "engine_for", "engines"]
 
 _ENGINES: dict[torch.device, Engine] = {}
-_LOCK = threading.Lock()
+_LOCK = forking.new_lock()
 
 
 def engine_for(device: torch.device) -> Engine:
@@ -27,3 +28,11 @@ def engine_for(device: torch.device) -> Engine:
 
 def engines() -> list[Engine]:
     return list(_ENGINES.values())
+
+
+@forking.in_child
+def _forget_other_threads() -> None:
+    """A new thread may get the number of one that was in the middle of a step."""
+    for engine in engines():
+        if engine.user != threading.get_ident():
+            engine.user = None

@@ -8,7 +8,6 @@
 """
 
 import abc
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cgbackend import _torch
+from cgbackend import _torch, forking
 
 
 class CaptureError(RuntimeError):
@@ -45,7 +44,7 @@ class Engine(abc.ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.lock = threading.RLock()
+        self.lock = forking.new_lock()
         """Hold it from the first write to a buffer until the last output has been copied out."""
         self.user: int | None = None
         """The thread that is between those two points."""

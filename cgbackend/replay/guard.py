@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cgbackend import _torch, registry
+from cgbackend import _torch, forking, registry
 from cgbackend.replay.engine import CaptureError
 from cgbackend.replay.undo import run_and_undo
 
 THREAD = threading.local()
-_PATCH_LOCK = threading.Lock()
+_PATCH_LOCK = forking.new_lock()
 _ORIGINALS: dict[tuple[type, str], Any] = {}
 _WATCHING: set["Guard"] = set()
 

@@ -1,13 +1,12 @@
 """The memory of a static cache. It is kept between calls, so that they replay the same graphs."""
 
 import math
-import threading
 from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from cgbackend import _torch, statistics
+from cgbackend import _torch, forking, statistics
 
 
 class Memory:
@@ -76,7 +75,7 @@ class Shelf:
     """One model's memory between calls. A call takes a Memory out, so no two calls share one."""
 
     def __init__(self) -> None:
-        self.size, self.lock = 1, threading.Lock()
+        self.size, self.lock = 1, forking.new_lock()
         self.spare: list[Memory] = []
         statistics.KEEPERS.add(self)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 
-from cgbackend import counters
+from cgbackend import counters, signals
 from cgbackend.integrations.transformers.static_cache import layers
 from cgbackend.integrations.transformers.static_cache.exchange import Exchange, halves
 from cgbackend.integrations.transformers.static_cache.inspection import Findings
@@ -110,6 +110,7 @@ class Trials:
         speaker = next(each for each in (self.model, *type(self.model).__mro__) if name in vars(each))
         return vars(speaker)[name] and all(module == speaker.__module__ for module, _ in findings.touches)
 
+    @signals.passing_on_errors
     def _compare(self, real: Exchange, inputs: dict[str, Any], static: dict[str, Any], tokens: int) -> Refusal | None:
         """Both steps run uncompiled and on copies, so the call's own cache and random numbers are as they were."""
         cache_name = next(name for name, value in static.items() if value is real.static)
