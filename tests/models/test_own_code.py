@@ -154,7 +154,7 @@ def steer(model, kept):
 
 
 def print_weights(model, kept):
-    attention(model).register_forward_hook(lambda module, args, output: kept.append(output[1].numpy().shape))
+    attention(model).register_forward_hook(lambda module, args, output: print() or kept.append(output[1]))
 
 
 HOOKS = {
