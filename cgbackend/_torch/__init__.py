@@ -14,4 +14,5 @@ from cgbackend._torch.ops import *
 from cgbackend._torch.recording import *
 from cgbackend._torch.saving import *
 from cgbackend._torch.tracing import *
+from cgbackend._torch.unguarded import *
 from cgbackend._torch.watching import *

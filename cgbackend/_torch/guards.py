@@ -5,14 +5,17 @@ gave when the trace was made.
 """
 
 import collections
+import dis
 import enum
+import functools
 import re
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 Layout = tuple[list[int | None], list[int | None]]
 """A tensor's sizes and strides, with None for those that may vary."""
@@ -37,8 +40,10 @@ class UnknownGuard(Exception):
 _AMBIENT = (
     "torch.is_grad_enabled()",
     "torch.is_inference_mode_enabled()",
-    "torch.is_autocast_enabled('cpu') and torch.get_autocast_dtype('cpu')",
-    "torch.is_autocast_enabled('cuda') and torch.get_autocast_dtype('cuda')",
+    "torch.is_autocast_enabled('cpu')",
+    "torch.is_autocast_enabled('cuda')",
+    "torch.get_autocast_dtype('cpu')",  # even while it is off, since the model may turn it on
+    "torch.get_autocast_dtype('cuda')",
     "torch.get_default_dtype()",
     "torch.get_num_threads()",
     "torch.utils._device.CURRENT_DEVICE",
@@ -85,12 +90,22 @@ def opaque_state(value: Any) -> Any:
     return about.guard_fn(value) if about and about.guard_fn else None
 
 
+def names_in(value: Any) -> str:
+    """An object's own attributes, and those of its keys that are names. Imports add to some tables, at any time."""
+    own = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
+    tables = [own, *(own.get(table[1:], ()) for table in _MODULE_TABLES)]
+    if isinstance(value, dict) and value is not sys.modules and not dict.__contains__(value, "__builtins__"):
+        tables.append(dict.keys(value))
+    slots = [name for name in getattr(type(value), "__slots__", ()) if hasattr(value, name)]
+    return repr([sorted(name for name in table if type(name) is str) for table in (*tables, slots)])
+
+
 def guard_scope(frame_globals: dict[str, Any]) -> dict[str, Any]:
     """The globals in which expressions are evaluated."""
     from torch._dynamo.guards import _get_closure_vars
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-    helpers = {"hook_order": hook_order, "opaque_state": opaque_state}
+    helpers = {"hook_order": hook_order, "opaque_state": opaque_state, "names_in": names_in}
     return {**SYMPY_INTERP, **_get_closure_vars(), **helpers, "G": frame_globals}
 
 
@@ -111,8 +126,21 @@ def ambient_checks() -> list[Check]:
     return [Check(text) for text in (*_AMBIENT, *modes)]
 
 
-def checks_of(output: Any, frame_locals: dict[str, Any], frame_globals: dict[str, Any]) -> list[Check]:
-    """For the OutputGraph of a finished trace. Raises UnknownGuard."""
+def split_guards(output: Any) -> tuple[list[Any], list[Any]]:
+    """The guards of a finished trace: those that Dynamo would keep, and those that it would drop."""
+    from torch._dynamo.source import is_from_skip_guard_source
+
+    kept: list[Any] = []
+    dropped: list[Any] = []
+    for guard in sorted(output.guards, key=lambda guard: (len(guard.name), guard.name, guard.create_fn_name())):
+        other = getattr(guard.create_fn, "keywords", {}).get("source_b", guard.originating_source)
+        is_dropped = is_from_skip_guard_source(guard.originating_source) or is_from_skip_guard_source(other)
+        (dropped if is_dropped else kept).append(guard)
+    return kept, dropped
+
+
+def checks_of(output: Any, guards: list[Any], frame_locals: Any, frame_globals: dict[str, Any]) -> list[Check]:
+    """For guards of the OutputGraph of a finished trace. Raises UnknownGuard."""
     from torch._dynamo.guards import _get_closure_vars
 
     scope, seen = {"L": frame_locals, "G": frame_globals}, {}  # type: ignore[var-annotated]
@@ -120,7 +148,7 @@ def checks_of(output: Any, frame_locals: dict[str, Any], frame_globals: dict[str
     translate = _Translator(output, frame_globals, ordered)
     checks: dict[tuple[str, Compare], Check] = {}
     classes: dict[type, str] = {}
-    for guard in sorted(output.guards, key=lambda guard: (len(guard.name), guard.name, guard.create_fn_name())):
+    for guard in guards:
         kind, source = guard.create_fn_name(), guard.name
         if kind in _AMBIENT_GUARDS or _OTHER_HOOKS.search(source):
             continue
@@ -139,7 +167,22 @@ def checks_of(output: Any, frame_locals: dict[str, Any], frame_globals: dict[str
             classes.setdefault(type(value), f"type({source})")
     inherited = {name for text, _ in checks for name in _INHERITED.findall(text)}
     more = *_method_checks(classes, set(output.traced_code)), *_override_checks(classes, inherited)
-    return [*checks.values(), *more, *_size_checks(output)]
+    found = [*checks.values(), *more]
+    return [*found, *_globals_checks(found, guard_scope(frame_globals) | {"L": frame_locals})]
+
+
+def _globals_checks(checks: list[Check], scope: dict[str, Any]) -> Iterator[Check]:
+    """Functions with equal code may have different globals, and a trace goes on reading the first one's."""
+    for check in checks:
+        if check.text.endswith(".__code__") and _uses_globals(eval(check.text, scope)):
+            yield Check(check.text.removesuffix("__code__") + "__globals__", Compare.OBJECT)
+
+
+@functools.lru_cache(4096)
+def _uses_globals(code: types.CodeType) -> bool:
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    names = {instruction.opname for instruction in dis.get_instructions(code)}
+    return any(name.endswith("_GLOBAL") for name in names) or "IMPORT_NAME" in names or any(map(_uses_globals, inner))
 
 
 class _Translator:
@@ -283,7 +326,7 @@ def tensor_method_checks(names: Iterable[str]) -> list[Check]:
     return [Check(f"torch.Tensor.{name}") for name in sorted(set(names)) if hasattr(Tensor, name)]
 
 
-def _size_checks(output: Any) -> Iterator[Check]:
+def size_checks(output: Any) -> Iterator[Check]:
     tracked = output.shape_env.tracked_fakes or []
     (conditions,) = output.shape_env.produce_guards_verbose(
         [item.fake for item in tracked],
@@ -296,15 +339,34 @@ def _size_checks(output: Any) -> Iterator[Check]:
     return (Check(text) for text in conditions.exprs)
 
 
+def autocast_dtypes() -> tuple[torch.dtype, torch.dtype]:
+    return torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")
+
+
+def name_autocast_dtypes(graph: fx.Graph) -> None:
+    """`torch.autocast("cpu")` means the dtype that is set now. Pieces that are equal but for it must not share code."""
+    scopes = [dict(zip(("cpu", "cuda"), autocast_dtypes(), strict=True))]
+    for node in graph.nodes:
+        if node.target is torch.amp._enter_autocast:
+            device, dtype = node.args[:2]
+            node.update_arg(1, dtype or scopes[-1].get(device))
+            scopes.append(scopes[-1] | {device: node.args[1]})
+        elif node.target is torch.amp._exit_autocast:
+            scopes.pop()
+
+
 def tighten_guards() -> None:
     """For a frame that Dynamo will call itself: guard against changes that it otherwise overlooks."""
     from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-    from torch._dynamo.source import AttrSource, TypeSource
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, TypeSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     if torch._guards.TracingContext.try_get() is None or not torch._guards.TracingContext.get().traced_code:
         return
     output = InstructionTranslator.current_tx().output
+    name_autocast_dtypes(output.graph)
+    dtypes = CallFunctionNoArgsSource(AttrSource(output.root_tx.import_source(__name__), autocast_dtypes.__name__))
+    install_guard(dtypes.make_guard(GuardBuilder.EQUALS_MATCH))
     scope, seen = {"L": output.local_scope, "G": output.global_scope}, {}  # type: ignore[var-annotated]
     classes: dict[type, Any] = {}
     for guard in list(output.guards):
@@ -314,6 +376,10 @@ def tighten_guards() -> None:
         elif kind == "TENSOR_MATCH" and torch.__version__ < "2.12":
             # These releases skip a tensor in a dict that has not changed, unless a guard reads one of its attributes.
             install_guard(AttrSource(source, "dtype").make_guard(GuardBuilder.EQUALS_MATCH))
+        elif kind == "CLOSURE_MATCH":
+            function = source.get_value(scope, _get_closure_vars(), seen)
+            if type(function) is types.FunctionType and _uses_globals(function.__code__):
+                install_guard(AttrSource(source, "__globals__").make_guard(GuardBuilder.ID_MATCH))
         elif kind == "TYPE_MATCH" and isinstance(
             value := source.get_value(scope, _get_closure_vars(), seen), nn.Module
         ):

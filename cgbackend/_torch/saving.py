@@ -6,6 +6,7 @@ import hashlib
 import os
 import pathlib
 import pickle
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -14,6 +15,16 @@ import torch
 
 from cgbackend._torch.ops import inference_mode, outside_modes
 
+_CUSTOM_PASS = re.compile(r"custom_(pre_|post_)?pass$")
+_CODE_VARIABLES = ("ATEN_CPU_CAPABILITY", "TRITON_INTERPRET", "TRITON_DEFAULT_FP_FUSION", "TRITON_F32_DEFAULT")
+"""The environment variables that change compiled code without showing in Inductor's settings."""
+_KERNEL_CHOICES = (
+    *(f"_get_{backend}_sdp_enabled" for backend in ("math", "flash", "mem_efficient", "cudnn")),
+    *("_get_math_sdp_allow_fp16_bf16_reduction", "_get_mkldnn_enabled", "_get_cudnn_enabled"),
+)
+"""Eager asks these at each call, and a compiler once."""
+_TORCH_NAMESPACES = ("aten", "prims", "inductor", "c10d", "_c10d_functional", "c10d_functional", "cgbackend")
+
 
 def serializable(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """What Inductor compiles in here can be given to `dumps_compiled`."""
@@ -21,23 +32,39 @@ def serializable(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     return torch._functorch.config.patch(settings if enabled else {})
 
 
-def inductor_settings() -> Any:
+def inductor_settings() -> list[tuple[str, Any]]:
+    """All that shapes the code of a piece, but for what `global_state` has."""
     from torch._inductor import config
 
-    # A saved piece needs no compiler, so it does not matter which one this process would use.
-    return sorted((name, repr(value)) for name, value in config.save_config_portable().items() if name != "cpp.cxx")
+    # Torch's own key leaves out custom passes, which it compares in another way.
+    passes = {name: value for name, value in config.get_config_copy().items() if _CUSTOM_PASS.search(name)}  # type: ignore[attr-defined]
+    settings = config.save_config_portable(ignore_private_configs=False) | passes
+    del settings["cpp.cxx"]  # a saved piece needs no compiler
+    settings |= {f"functorch.{k}": v for k, v in torch._functorch.config.save_config_portable().items()}  # type: ignore[attr-defined]
+    settings |= {name: os.environ.get(name) for name in _CODE_VARIABLES}
+    settings |= {name: getattr(torch._C, name)() for name in _KERNEL_CHOICES}
+    return sorted(settings.items())
+
+
+def write_atomic(path: pathlib.Path, contents: bytes) -> None:
+    from torch._inductor import codecache
+
+    codecache.write_atomic(str(path), contents, make_dirs=True)
 
 
 def dumps_compiled(compiled: Any) -> bytes:
     """Torch's entry has Triton's binaries. It leaves C++ to be built again, so those libraries are added."""
-    from torch._inductor.codecache import CppPythonBindingsCodeCache
+    from torch._inductor.codecache import PyCodeCache
 
     entry, libraries = compiled.serialize(), {}
-    for node in ast.walk(ast.parse(entry.compiled_fw.result.source_code)):
-        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "cpp_pybinding":
-            argument_types, source = map(ast.literal_eval, node.args)
-            kernel = CppPythonBindingsCodeCache.load_pybinding(argument_types, source)
-            libraries[source] = pathlib.Path(kernel.__self__.__file__).read_bytes()
+    graph = entry.compiled_fw.result
+    # The very libraries that run here. To ask for them again would build them without the piece's options.
+    module = next(module for module in reversed(PyCodeCache.modules) if module.key == graph.cache_key)
+    for statement in ast.parse(graph.source_code).body:
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), [_, source])):
+                path = pathlib.Path(getattr(module, name).__self__.__file__)
+                libraries[ast.literal_eval(source)] = path.read_bytes()
     return pickle.dumps((entry, libraries))
 
 
@@ -54,16 +81,30 @@ def loads_compiled(data: bytes) -> Callable[..., Any]:
 def _prebuilt(libraries: dict[str, bytes]) -> Iterator[None]:
     """Even for a library in its cache, Inductor would first probe the compiler and the CPU."""
     from torch._inductor.async_compile import AsyncCompile
-    from torch._inductor.codecache import CppPythonBindingsCodeCache, cache_dir, write_atomic
+    from torch._inductor.codecache import CppPythonBindingsCodeCache, cache_dir
 
     def load(_: Any, argument_types: list[str], source: str) -> Any:
         key = "c" + hashlib.sha256(libraries[source]).hexdigest()
-        path = os.path.join(cache_dir(), "cgbackend", f"{key}.so")
-        write_atomic(path, libraries[source], make_dirs=True)
-        return CppPythonBindingsCodeCache._load_library_inner(path, key).kernel
+        path = pathlib.Path(cache_dir(), "cgbackend", f"{key}.so")
+        write_atomic(path, libraries[source])
+        return CppPythonBindingsCodeCache._load_library_inner(str(path), key).kernel
 
     with mock.patch.object(AsyncCompile, "cpp_pybinding", load):
         yield
+
+
+def is_traced_through(target: Any) -> bool:
+    """Whether this is somebody's op that Inductor replaces by what its Python code does, such as a `triton_op`."""
+    from torch._inductor import decomposition, lowering
+
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return any(is_traced_through(getattr(target, name)) for name in target.overloads())
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace in _TORCH_NAMESPACES:
+        return False
+    rules = torch._library.simple_registry.singleton.find(target.name()).torch_dispatch_rules
+    has_rule = rules.find(torch._subclasses.functional_tensor.FunctionalTensorMode) is not None
+    is_lowered = target in lowering.lowerings and target not in lowering.fallbacks
+    return target._can_decompose() or has_rule or is_lowered or target in decomposition.decompositions
 
 
 def op_schema(op: Any) -> tuple[str, Any]:

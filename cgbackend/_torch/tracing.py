@@ -18,12 +18,21 @@ from torch._dynamo import convert_frame
 from torch._dynamo.comptime import comptime
 from torch._dynamo.source import GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import TensorVariable, nn_module
+from torch._dynamo.variables import ConstDictVariable, TensorVariable, nn_module
 from torch._dynamo.variables.builder import GraphArg, VariableBuilder
 
 from cgbackend._torch.dynamo import TracingError, changed_objects
 from cgbackend._torch.graphs import source_name, wraps_scalar
-from cgbackend._torch.guards import Check, UnknownGuard, checks_of, tensor_method_checks
+from cgbackend._torch.guards import (
+    Check,
+    UnknownGuard,
+    checks_of,
+    name_autocast_dtypes,
+    size_checks,
+    split_guards,
+    tensor_method_checks,
+)
+from cgbackend._torch.unguarded import Unguarded, watch_unguarded
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Any]
 _SERIALS = itertools.count()
@@ -46,6 +55,7 @@ class Tracing:
     """The Python objects that those side effects change, by expression."""
     code: list[types.CodeType]
     """Every function that was traced."""
+    unguarded: Unguarded
 
 
 def _entry(call: Any, model: Any, step: Any, lists: Any, appended: Any, outputs: Any) -> Any:
@@ -105,6 +115,8 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
         found["inputs"] = list(map(_input_text, gm.graph.find_nodes(op="placeholder")))
         found["ops"] = [node.target for node in gm.graph.nodes if node.op != "placeholder"]
         found["name"], found["changed"] = gm.meta["backend_id"], changed_objects()
+        unguarded.look_at_graph(gm)
+        name_autocast_dtypes(gm.graph)
         try:
             found["graph"] = backend(gm, example_inputs)
         except Exception as error:  # Dynamo would wrap it
@@ -113,7 +125,8 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
         return lambda outputs: outputs
 
     try:
-        output = _compile_frame(code, frame_globals, frame_locals, compiler)
+        with _settings(record_runtime_overhead=False), watch_unguarded() as unguarded:
+            output = _compile_frame(code, frame_globals, frame_locals, compiler)
     except TracingError as error:
         torch._dynamo.exc.augment_exc_message(error)  # with the user's lines
         raise
@@ -124,20 +137,31 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
     graph = output.tracer_output.output_graph
     if not found or graph.random_calls or graph.pregraph_bytecode:
         raise UnknownGuard("the graph's inputs are made by Python code, such as the `random` module's")
-    checks = checks_of(graph, frame_locals, frame_globals)
+    kept, dropped = split_guards(graph)
+    checks = [*checks_of(graph, kept, frame_locals, frame_globals), *size_checks(graph)]
     checks += tensor_method_checks(op for op in found["ops"] if isinstance(op, str))
+    try:
+        unguarded.texts |= dict.fromkeys(check.text for check in checks_of(graph, dropped, frame_locals, frame_globals))
+    except UnknownGuard as unknown:
+        unguarded.obstacle = f"a guard that has no check, {unknown}"
+    unguarded.texts = {text: None for text in unguarded.texts if not _is_about_entry(text)}
     frame_globals[found["name"]] = tuple
     del frame_globals["comptime"], frame_globals["_substitute_lists"]
     return Tracing(
         found.pop("graph"),
         found["ops"],
-        [check for check in checks if "G['comptime']" not in check.text and "G['_substitute" not in check.text],
+        [check for check in checks if not _is_about_entry(check.text)],
         found["inputs"],
         output.bytecode.replace(co_filename="<finish>"),  # its line numbers match no file
         frame_globals,
         found.pop("changed"),
         list(graph.traced_code),
+        unguarded,
     )
+
+
+def _is_about_entry(text: str) -> bool:
+    return "G['comptime']" in text or "G['_substitute" in text
 
 
 def _input_text(node: fx.Node) -> str:
@@ -157,7 +181,6 @@ def _compile_frame(code: types.CodeType, frame_globals: Any, frame_locals: Any, 
     from torch._guards import CompileContext, compile_context
 
     with (
-        _settings(record_runtime_overhead=False),
         get_metrics_context(),
         dynamo_timed("cgbackend_trace"),
         torch_function_mode_stack_state_mgr,
@@ -181,6 +204,7 @@ def _settings(**changes: Any) -> Iterator[None]:
         return original(tensor, tx, name, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_guarding_absent_keys())
         stack.callback(random.setstate, random.getstate())  # Dynamo draws examples from it
         stack.enter_context(mock.patch.object(TensorVariable, "call_method", call_method))
         stack.enter_context(torch._dynamo.config.patch(**changes))
@@ -190,6 +214,20 @@ def _settings(**changes: Any) -> Iterator[None]:
         if not hasattr(nn_module, "enumerate_items_with_dict_position"):
             stack.enter_context(_hooks_in_order())
         yield
+
+
+def _guarding_absent_keys() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo guards `key in table`, but not a KeyError that the model catches, as `os.getenv` does."""
+    original = ConstDictVariable.getitem_const_raise_exception_if_absent
+
+    def getitem(table: Any, tx: Any, key: Any) -> Any:
+        try:
+            return original(table, tx, key)
+        except torch._dynamo.exc.ObservedKeyError:
+            table.install_dict_contains_guard(tx, [key])
+            raise
+
+    return mock.patch.object(ConstDictVariable, original.__name__, getitem)
 
 
 def _hooks_in_order() -> contextlib.AbstractContextManager[Any]:

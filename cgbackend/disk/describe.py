@@ -6,6 +6,7 @@ import inspect
 import logging
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import torch
 from cgbackend import _torch
 from cgbackend.disk.folder import digest
 
-_BY_TEXT = (
+BY_TEXT = (
     *(types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range, slice),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
@@ -25,16 +26,19 @@ class NotPortable(Exception):
 
 
 def describe(value: Any) -> Any:
-    if type(value) in _BY_TEXT:
+    if type(value) in BY_TEXT:
         return repr(value)
     if type(value) in (tuple, list):
         return [type(value).__name__, *map(describe, value)]
     if type(value) in (set, frozenset):
         return sorted(repr(describe(item)) for item in value)
+    if is_namespace(value):  # what a trace reads from one has checks of its own
+        module = sys.modules.get(value.get("__name__"))
+        return "the globals of", value.get("__name__"), getattr(module, "__dict__", None) is value
     if type(value) is dict:
         return describe(list(value.items()))
     if isinstance(value, type):
-        return list(map(_name, value.__mro__))  # what a trace takes from a class has checks of its own
+        return list(map(qualified_name, value.__mro__))  # what a trace takes from a class has checks of its own
     if isinstance(value, types.CodeType):
         return _code_digest(value, value.co_filename)
     if isinstance(value, types.ModuleType):
@@ -43,9 +47,14 @@ def describe(value: Any) -> Any:
     return _describe_object(value)
 
 
+def is_namespace(value: Any) -> bool:
+    """Whether it is a function's globals."""
+    return type(value) is dict and "__builtins__" in value
+
+
 def _describe_object(value: Any) -> Any:
     if isinstance(value, enum.Enum):
-        return _name(type(value)), value.name, describe(value.value)
+        return qualified_name(type(value)), value.name, describe(value.value)
     if isinstance(value, _torch.OpOverload):
         return describe(_torch.op_schema(value))
     if isinstance(value, _torch.OpOverloadPacket | torch.library.CustomOpDef):
@@ -54,16 +63,16 @@ def _describe_object(value: Any) -> Any:
         return describe(value.__func__), describe(value.__self__)
     if callable(value) and not isinstance(value, torch.nn.Module) and hasattr(value, "__qualname__"):
         functions = (value, inspect.unwrap(value))
-        return _name(value), [describe(getattr(function, "__code__", None)) for function in functions]
+        return qualified_name(value), [describe(getattr(function, "__code__", None)) for function in functions]
     # What a trace reads from a module has checks of its own, and the others hold nothing that it could read.
     if isinstance(value, torch.nn.Module | logging.Logger) or type(value) is object:
         return describe(type(value))
     if type(value).__module__ in ("typing", "types") and " at 0x" not in repr(value):
         return repr(value)
-    raise NotPortable(f"a {_name(type(value))}")
+    raise NotPortable(f"a {qualified_name(type(value))}")
 
 
-def _name(value: Any) -> str:
+def qualified_name(value: Any) -> str:
     return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
 
 
@@ -81,13 +90,22 @@ def describe_target(target: Any) -> Any:
         return target
     module = getattr(target, "__module__", None) or "torch"
     if module.partition(".")[0] not in ("torch", "cgbackend", "builtins", "math", "operator", "_operator"):
-        raise NotPortable(f"a call of {_name(target)}")
+        raise NotPortable(f"a call of {qualified_name(target)}")
     return target.name() if isinstance(target, _torch.HigherOrderOperator) else describe(target)
+
+
+def check_targets(targets: Iterable[Any], bodies: Iterable[Any]) -> None:
+    """Raises NotPortable for a call that stands for Python code, in a graph or in its higher-order ops' bodies."""
+    inner = (node.target for body in bodies for module in body.modules() for node in module.graph.nodes)
+    for target in {*targets, *inner}:
+        describe_target(target)
+        if _torch.is_traced_through(target):
+            raise NotPortable(f"a call of {target}, whose Python code the compiler looks into")
 
 
 def outline(model: Any) -> Any:
     """Tells most models apart: the name of a module, a method or a function, and the shapes of its weights."""
     owner = getattr(model, "__self__", model)
     if isinstance(owner, torch.nn.Module):
-        return _name(type(owner)), [tuple(weight.shape) for weight in owner.parameters()]
-    return _name(model if hasattr(model, "__qualname__") else type(model))
+        return qualified_name(type(owner)), [tuple(weight.shape) for weight in owner.parameters()]
+    return qualified_name(model if hasattr(model, "__qualname__") else type(model))

@@ -6,19 +6,19 @@ import hashlib
 import importlib.metadata
 import os
 import sys
-import uuid
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from cgbackend import counters
+from cgbackend import _torch, counters
 
 FORMAT = 1
-"""Raise it when the layout of the folder or the frame around an entry changes. Contents need no version of their
-own, since the key includes this package's source."""
+"""Raise it when the layout of the folder or the envelope changes. Contents need no version of their own, since the
+envelope's checksum covers this package's source."""
 _HEADER = f"cgbackend {FORMAT}\n".encode()
+_SOURCE_SUFFIXES = (".py", ".cpp", ".h")
 _WARNED: set[str] = set()
 
 
@@ -26,45 +26,47 @@ def digest(value: Any) -> str:
     return hashlib.sha256(value if isinstance(value, bytes) else repr(value).encode()).hexdigest()
 
 
+def seal(label: str, contents: bytes) -> bytes:
+    """The envelope of all that is saved: a header, a checksum and the contents."""
+    return _HEADER + digest(repr((label, _environment())).encode() + contents).encode() + contents
+
+
+def unseal(label: str, data: bytes) -> bytes | None:
+    """None if the data is damaged, or was sealed under another label or by another release of anything."""
+    contents = data[len(seal(label, b"")) :]
+    return contents if data == seal(label, contents) else None
+
+
 class Folder:
-    """The entries of one kind for one key. Each is a header, a checksum and the contents."""
+    """The entries of one kind for one key. Each is sealed with its place, so one from elsewhere is refused."""
 
     def __init__(self, root: str, kind: str, key: Any) -> None:
-        self.root, self.path = root, Path(root, kind, digest((key, describe_environment(), _cpu()))[:32])
+        self.root = root
+        self.path = Path(root, kind, digest((key, _environment(), _cpu()))[:32])
 
     def names(self) -> list[str]:
         return sorted(path.stem for path in self.path.glob("*.entry")) if os.path.isdir(self.path) else []
 
     def read(self, name: str) -> bytes | None:
+        path, contents = self.path / f"{name}.entry", None
         with contextlib.suppress(OSError):
-            data = (self.path / f"{name}.entry").read_bytes()
-            contents = data[len(self._frame(name, b"")) :]
-            if data == self._frame(name, contents):
-                return contents
-        counters.log.info("Ignoring %s, which is damaged or from another release", self.path / f"{name}.entry")
-        return None
+            contents = unseal(f"{self.path.name}/{name}", path.read_bytes())
+        if contents is None:
+            counters.log.info("Ignoring %s, which is damaged or from another release", path)
+        return contents
 
     def write(self, name: str, contents: bytes) -> None:
         """Readers see the old entry or the new one, and never a part."""
-        temporary = self.path / f"{uuid.uuid4().hex}.tmp"
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            temporary.write_bytes(self._frame(name, contents))
-            temporary.replace(self.path / f"{name}.entry")
+            _torch.write_atomic(self.path / f"{name}.entry", seal(f"{self.path.name}/{name}", contents))
         except OSError as error:
-            with contextlib.suppress(OSError):
-                temporary.unlink()
             if self.root not in _WARNED:
                 _WARNED.add(self.root)
                 message = f"cgbackend cannot write to cache_dir {self.root}, so nothing new is saved: {error}"
                 warnings.warn(message, stacklevel=1)
 
-    def _frame(self, name: str, contents: bytes) -> bytes:
-        """The checksum covers the entry's place too, so one that was made for another key is refused."""
-        return _HEADER + digest(f"{self.path.name}/{name}".encode() + contents).encode() + contents
 
-
-def describe_environment() -> tuple[Any, ...]:
+def _environment() -> tuple[Any, ...]:
     return sys.version, str(torch.__version__), _installed()
 
 
@@ -75,10 +77,15 @@ def _cpu() -> Any:
 
 @functools.cache
 def _installed() -> tuple[Any, ...]:
-    package = Path(__file__).parent.parent
-    sources = sorted({*package.rglob("*.py"), *package.glob("kernels/*.py"), *package.glob("passes/*.py")})
     libraries = [found.version for name in ("triton", "sympy") for found in importlib.metadata.distributions(name=name)]
-    return digest(b"".join(path.read_bytes() for path in sources)), *libraries
+    return source_digest(Path(__file__).parent.parent), *libraries
+
+
+def source_digest(package: Path) -> str:
+    """In a checkout `kernels` and `passes` are symlinks, which `rglob` would not follow."""
+    paths = [Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names]
+    sources = sorted(path for path in paths if path.suffix in _SOURCE_SUFFIXES and path.is_file())
+    return digest([(path.relative_to(package).as_posix(), digest(path.read_bytes())) for path in sources])
 
 
 def describe_device(device: torch.device) -> Any:

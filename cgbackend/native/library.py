@@ -1,6 +1,7 @@
 """Build the C++ in this folder once for this CPU, and load it."""
 
 import ctypes
+import platform
 import tempfile
 import threading
 from pathlib import Path
@@ -9,6 +10,9 @@ from cgbackend import _torch, counters, progress
 from cgbackend.disk.folder import Folder
 
 _SOURCES = sorted(path for pattern in ("*.cpp", "*.h") for path in Path(__file__).parent.glob(pattern))
+_FOR_THIS_CPU = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+_FLAGS = ("-std=c++20", "-O2", _FOR_THIS_CPU, "-ffp-contract=fast")
+"""The kernels' `exp` rounds by adding and subtracting a constant, so no flag may let the compiler reorder sums."""
 _LOCK = threading.Lock()
 _library: ctypes.CDLL | None = None
 _contents: bytes | None = None
@@ -27,8 +31,7 @@ def load(cache_dir: str | None = None) -> ctypes.CDLL | None:
 
 def _load_and_keep(cache_dir: str | None) -> None:
     global _library, _contents
-    key = [path.read_bytes() for path in _SOURCES]
-    folders = [Folder(root, "native", key) for root in (cache_dir, _torch.inductor_cache_folder()) if root]
+    folders = [Folder(root, "native", _FLAGS) for root in (cache_dir, _torch.inductor_cache_folder()) if root]
     kept = [folder.read("library") if folder.names() else None for folder in folders]
     if _library is None:
         try:
@@ -58,4 +61,4 @@ def _build(scratch: Path) -> bytes:
     whole = scratch / "native.cpp"  # one unit, so that the compiler reads the headers once
     whole.write_text("".join(f'#include "{path}"\n' for path in _SOURCES if path.suffix == ".cpp"))
     with progress.doing("Compiling the CPU kernels"):
-        return _torch.build_library(whole, ["-O2", "-ffp-contract=fast"]).read_bytes()
+        return _torch.build_library(whole, _FLAGS).read_bytes()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cgbackend import _torch, counters
-from cgbackend.disk.describe import NotPortable, describe_target
+from cgbackend.disk.describe import NotPortable, check_targets, describe_target
 from cgbackend.disk.folder import Folder, describe_device, digest
 from cgbackend.passes.pieces import Piece
 
@@ -19,13 +19,17 @@ def folder_for(cache_dir: str | None, piece: Piece, settings: Any) -> Folder | N
         return None
     try:
         steps = [(step.op, describe_target(step.target), step.scope, step.text) for step in piece.steps]
+        check_targets([step.target for step in piece.steps], [step.body for step in piece.steps if step.body])
+        inductor = _torch.inductor_settings()
+        if any(map(callable, _torch.tree_leaves((settings, inductor)))):
+            raise NotPortable("Python code among Inductor's settings, such as a custom pass")
     except NotPortable as error:
         counters.log.warning("A piece is not saved to cache_dir, since it has %s", error)
         return None
     devices = sorted({str(describe_device(spec.device)) for spec in piece.inputs if spec})
     symbols = [(symbol.name, symbol.is_positive) for symbol in piece.symbols]
     key = symbols, piece.inputs, steps, piece.outputs, piece.storages, piece.linears
-    return Folder(cache_dir, "pieces", (key, devices, settings, _torch.inductor_settings()))
+    return Folder(cache_dir, "pieces", (key, devices, settings, inductor))
 
 
 def load(folder: Folder) -> list[Compiled]:

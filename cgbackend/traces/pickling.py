@@ -16,7 +16,7 @@ from torch import fx
 from cgbackend import _torch, registry
 from cgbackend.config import Config
 from cgbackend.disk.describe import NotPortable, describe_target
-from cgbackend.disk.folder import FORMAT, describe_environment
+from cgbackend.disk.folder import seal, unseal
 from cgbackend.passes.trace import Trace
 
 
@@ -123,12 +123,12 @@ def dumps_standalone(trace: Trace, config: Config, name: str) -> bytes:
             f"{registry.SPLIT_OPS[keys.pop()].name} is a Python function or module declared with split_op, which a "
             "saved graph cannot find again. Make it a custom op, or use cache_dir"
         )
-    return pickle.dumps((FORMAT, describe_environment(), dumps((dumps_trace(trace), config, name))))
+    return seal("a graph", dumps((dumps_trace(trace), config, name)))
 
 
 def loads_standalone(data: bytes) -> tuple[Trace, Config, str]:
-    version, environment, contents = pickle.loads(data)
-    if (version, environment) != (FORMAT, describe_environment()):
+    contents = unseal("a graph", data)
+    if contents is None:
         raise RuntimeError("this graph was saved by another version of cgbackend, torch or Python; compile it again")
     trace, config, name = loads(contents)
     return loads_trace(trace, {}), config, name

@@ -61,6 +61,8 @@ class Record:
     appends: list[str]
     files: list[str]
     """The source files of the traced functions."""
+    unguarded: Script | str | None
+    """For `cache_dir`: reads what the trace took without a check, or says why nothing can."""
 
     @property
     def model_changes(self) -> list[str]:
@@ -91,7 +93,8 @@ def make_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any])
         # A trace that appends to a list assumes the list's length, and so would serve one call only.
         lists = {text: value for text, value in tracing.changed.items() if _torch.is_list(value) and STEP not in text}
         blind = _without_reading(lists, tracing, code, names, backend) if lists else None
-        record = _record(tracing, []) if blind is None else _record(blind, list(lists))
+        to_save = frontend.config.cache_dir is not None
+        record = _record(tracing, [], to_save) if blind is None else _record(blind, list(lists), to_save)
     counters.count("traces")
     return record
 
@@ -109,7 +112,7 @@ def _without_reading(
     return second if fills_all and second.ops == first.ops else None
 
 
-def _record(tracing: _torch.Tracing, lists: list[str]) -> Record:
+def _record(tracing: _torch.Tracing, lists: list[str], to_save: bool) -> Record:
     checks = [check for check in _with_real_lists(tracing.checks, lists) if not _is_about_stand_ins(check.text)]
     inner = tracing.graph.inner if isinstance(tracing.graph, Trace) else []
     graph_inputs = [*tracing.inputs, *(tracing.inputs[index] + path for index, path in inner)]
@@ -122,17 +125,25 @@ def _record(tracing: _torch.Tracing, lists: list[str]) -> Record:
         write_script(model, model_inputs),
         write_script(_about_tensors(model), model_inputs),
     )
-    used = {*tracing.finish.co_names, *(name for script in scripts for name in script.code.co_consts)}
+    unguarded = _unguarded_script(tracing.unguarded) if to_save else None
+    used = {name for script in (*scripts, unguarded) if isinstance(script, Script) for name in script.code.co_consts}
+    used.update(tracing.finish.co_names)
     return Record(
         tracing.graph,
         *scripts,
         len(graph_inputs),
         tracing.finish,
-        {name: value for name, value in tracing.globals.items() if name in used},
+        {name: value for name, value in (tracing.globals | tracing.unguarded.operands).items() if name in used},
         [text for text in tracing.changed if not _is_about_stand_ins(text)],
         lists,
         sorted({code.co_filename for code in tracing.code}),
+        unguarded,
     )
+
+
+def _unguarded_script(unguarded: _torch.Unguarded) -> Script | str:
+    checks = [Check(text) for text in unguarded.texts if not _is_about_stand_ins(text)]
+    return unguarded.obstacle or write_script(checks, {})
 
 
 def _with_real_lists(checks: list[Check], lists: list[str]) -> list[Check]:

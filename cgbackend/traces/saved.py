@@ -15,28 +15,33 @@ import torch
 from torch import Tensor
 
 from cgbackend import _torch, counters, registry
-from cgbackend.disk.describe import NotPortable, describe
+from cgbackend.disk.contents import Contents
+from cgbackend.disk.describe import NotPortable, check_targets, describe, is_namespace
 from cgbackend.disk.folder import Folder, describe_device, digest
 from cgbackend.passes.trace import Trace
 from cgbackend.split import describe_split_op, split_op_key
 from cgbackend.traces import pickling
+from cgbackend.traces.op_shapes import op_shapes
 from cgbackend.traces.record import Frontend, Record
 from cgbackend.traces.script import Script
 
 
-class Entry(NamedTuple):
+class SavedTrace(NamedTuple):
     record: Record
     """Without its graph, which is unpickled only for a hit."""
     graph: bytes
     fingerprint: str
     split_ops: list[str]
     """The keys of the split ops that the checks come across, in their order."""
+    unguarded: str
+    """A digest of what the trace took without a check."""
+    op_shapes: str
 
 
 class SavedTraces:
     def __init__(self, frontend: Frontend) -> None:
         self.frontend = frontend
-        self.read: dict[Path, Entry | None] = {}
+        self.read: dict[Path, SavedTrace | None] = {}
 
     def matching(self, names: dict[str, Any]) -> Iterator[Record]:
         """The records that describe this call. Its sizes have still to be checked."""
@@ -67,39 +72,54 @@ class SavedTraces:
         except NotPortable as error:
             counters.log.warning("A trace is not saved to cache_dir, since it depends on %s", error)
         except Exception:
-            counters.log.warning("A trace is not saved to cache_dir, since it cannot be pickled", exc_info=True)
+            counters.log.warning(
+                "A trace is not saved to cache_dir, since it cannot be described or pickled", exc_info=True
+            )
         else:
             # Dynamo numbers some globals by how much it has traced before.
             texts = re.sub(r"___\d+", "", repr([(s.values, s.layouts) for s in (record.step, record.model)]))
-            folder.write(digest((entry.fingerprint, texts))[:32], contents)
+            folder.write(digest((entry.fingerprint, entry.unguarded, entry.op_shapes, texts))[:32], contents)
 
     def _folder(self, names: dict[str, Any]) -> Folder | None:
         config = self.frontend.config
         if config.cache_dir is None:
             return None
         ops = sorted((name, i.support, i.filler_safe, i.collective) for name, i in registry.OPS.items())
-        key = config.shared(), ops, self.frontend.identity(names["model"])
+        key = config.shared(), ops, _torch.dynamo_settings(), self.frontend.identity(names["model"])
         return Folder(config.cache_dir, "traces", key)
 
 
-def _entry(record: Record, names: dict[str, Any]) -> Entry:
+def _entry(record: Record, names: dict[str, Any]) -> SavedTrace:
     trace = record.graph
     if not isinstance(trace, Trace):
         raise NotPortable(f"a graph that runs whole: {trace.reason}")
+    _check_portable(record, trace)
     fingerprint, split_ops = _fingerprint(record, names)
     if missing := pickling.split_op_keys(trace).difference(split_ops):
         raise NotPortable(f"the split op {registry.SPLIT_OPS[missing.pop()].name}")
-    return Entry(dataclasses.replace(record, graph=None), pickling.dumps_trace(trace), fingerprint, split_ops)  # type: ignore[arg-type]
+    unguarded = _unguarded(record, names, split_ops)
+    without_graph = dataclasses.replace(record, graph=None)  # type: ignore[arg-type]
+    return SavedTrace(
+        without_graph, pickling.dumps_trace(trace), fingerprint, split_ops, unguarded, digest(op_shapes(trace))
+    )
 
 
-def _load(entry: Entry, names: dict[str, Any]) -> Record | None:
+def _check_portable(record: Record, trace: Trace) -> None:
+    check_targets([node.target for node in trace.nodes], trace.modules.values())
+    # A saved trace would read a copy of them. Those that Python makes for a named tuple never change.
+    if any(is_namespace(v) and not v.get("__name__", "").startswith("namedtuple_") for v in record.globals.values()):
+        raise NotPortable("the globals of a function that belongs to no imported module")
+
+
+def _load(entry: SavedTrace, names: dict[str, Any]) -> Record | None:
     if not _fits(entry.record.step, entry.record, names):
         return None
     fingerprint, split_ops = _fingerprint(entry.record, names)
-    if fingerprint != entry.fingerprint:
+    # In this order, since the second calls functions that only a trace of this very model would have called.
+    if fingerprint != entry.fingerprint or _unguarded(entry.record, names, split_ops) != entry.unguarded:
         return None
     trace = pickling.loads_trace(entry.graph, dict(zip(entry.split_ops, split_ops, strict=True)))
-    return dataclasses.replace(entry.record, graph=trace)
+    return dataclasses.replace(entry.record, graph=trace) if digest(op_shapes(trace)) == entry.op_shapes else None
 
 
 def _read(script: Script, record: Record, names: dict[str, Any]) -> Any:
@@ -132,6 +152,19 @@ def _fingerprint(record: Record, names: dict[str, Any]) -> tuple[str, list[str]]
         for tensor, layout in zip(tensors, script.layouts, strict=True):
             found += [*map(describer, _torch.tensor_kind(tensor)), _fixed_part(tensor, layout)]
     return digest(found), describer.split_ops
+
+
+def _unguarded(record: Record, names: dict[str, Any], split_ops: list[str]) -> str:
+    """A digest of what the trace took without a check, and of all that its classes and functions hold."""
+    if not isinstance(record.unguarded, Script):
+        raise NotPortable(record.unguarded)
+    found: list[Any] = []
+    for script in (record.step, record.model, record.unguarded):
+        values, objects, tensors, _ = _read(script, record, names)
+        found += [*values, *map(type, tensors), *(value for value in objects if callable(value))]
+    contents = Contents()
+    portable = [value for value in found if type(value) is not str or value not in split_ops]
+    return digest((contents.digest(portable), contents.subclass_tests()))
 
 
 class _Describer:

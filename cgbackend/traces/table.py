@@ -1,6 +1,6 @@
 """A model's traces. A call finds the one whose checks hold, and only a miss asks Dynamo."""
 
-import copy
+import functools
 import operator
 import re
 import reprlib
@@ -14,9 +14,11 @@ from cgbackend.passes.trace import short_name
 from cgbackend.program.schedule import picker
 from cgbackend.program.whole import Whole
 from cgbackend.reasons import Reason
+from cgbackend.traces.interrupts import is_from_signal_handler
 from cgbackend.traces.record import Frontend, Record, make_record
 from cgbackend.traces.saved import SavedTraces
 from cgbackend.traces.script import Script
+from cgbackend.traces.snapshot import snapshot
 
 Names = dict[str, Any]
 """What is traced is `call(model, step)`, and these are the three. The step holds all that each call brings anew."""
@@ -32,7 +34,7 @@ class Checks:
     def __init__(self, script: Script, scope: dict[str, Any], names: Names) -> None:
         self.script, self.read = script, types.FunctionType(script.code, scope)
         values, objects, tensors, _ = self.read(names)
-        self.values = tuple(copy.copy(value) if type(value) in (list, set, dict) else value for value in values)
+        self.values = snapshot(values)
         self.objects = [_reference(value) for value in objects]
         self.tensor_kinds = [(tensor.dtype, tensor.device) for tensor in tensors]
         self.tensors_match = _torch.tensor_checker(tensors, script.layouts)
@@ -43,7 +45,9 @@ class Checks:
             values, objects, tensors, inputs = self.read(names)
             same = values == self.values and all(map(operator.is_, objects, map(operator.call, self.objects)))
             return inputs if same and self.tensors_match(*tensors) else None
-        except Exception:  # a path that no longer leads anywhere, or to something that cannot be compared
+        except Exception as error:  # a path that no longer leads anywhere, or to something that cannot be compared
+            if is_from_signal_handler(error):
+                raise
             return None
 
     def changed_values(self, names: Names) -> list[str] | None:
@@ -51,7 +55,9 @@ class Checks:
         try:
             pairs = zip(self.script.values, self.read(names)[0], self.values, strict=True)
             return [text for text, found, wanted in pairs if found != wanted]
-        except Exception:
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             return None
 
     def differences(self, names: Names) -> list[str] | None:
@@ -76,7 +82,9 @@ class Checks:
                     found.append(f"`{text}` has shape {list(tensor.shape)}, and had {layout[0]}".replace("None", "any"))
                 elif not _fits(tensor.stride(), layout[1]):
                     found.append(f"`{text}` has strides {list(tensor.stride())}")
-        except Exception:
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             return None
         return [re.sub(r"\bstep\[1\]\['(\w+)'\]", r"\1", short_name(text)) for text in found]
 
@@ -139,11 +147,17 @@ class Hit(NamedTuple):
         return result
 
 
+class _Recent:
+    """The trace that last served one key."""
+
+    traced: Traced | None = None
+
+
 class Table:
     def __init__(self, frontend: Frontend) -> None:
         self.frontend, self.code = frontend, _torch.entry_code()
         self.traces: list[Traced] = []
-        self.recent: dict[Hashable, Traced] = {}
+        self.recent = functools.lru_cache(_MAX_KEYS)(lambda key: _Recent())
         self.saved = SavedTraces(frontend)
 
     def find(self, names: Names, key: Hashable = None, checked: dict[Traced, Any] | None = None) -> Hit | None:
@@ -152,14 +166,13 @@ class Table:
         `checked` belongs to a run of calls between which nothing else can change the model. It has the traces that
         were found to fit the model, with the inputs that it gave them.
         """
-        recent = self.recent.get(key)
-        if recent is not None and (hit := _match(recent, names, checked)):
+        recent = self.recent(key)
+        tried = recent.traced  # another thread may replace it
+        if tried is not None and (hit := _match(tried, names, checked)):
             return hit
         for traced in self.traces:
-            if traced is not recent and (hit := _match(traced, names, checked)):
-                if len(self.recent) >= _MAX_KEYS:
-                    self.recent.clear()
-                self.recent[key] = traced
+            if traced is not tried and (hit := _match(traced, names, checked)):
+                recent.traced = traced
                 return hit
         return None
 
@@ -208,7 +221,7 @@ class Table:
         traced = Traced(record, self.frontend, names)
         if hit := _match(traced, names, None):
             self.traces.append(traced)
-            self.recent[key] = traced
+            self.recent(key).traced = traced
         return hit
 
 

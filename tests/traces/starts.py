@@ -1,4 +1,7 @@
-"""What the tests of `cache_dir` run in other processes. Each start returns what it traced, compiled and replayed."""
+"""What the tests of `cache_dir` run in other processes. Each start returns what it traced, compiled and replayed.
+
+A start makes a new model, whose table of traces is empty, and undoes its changes. So one process can make many.
+"""
 
 import contextlib
 import copy
@@ -8,6 +11,7 @@ import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -47,25 +51,30 @@ def without_gate(self, x):
 
 
 CHANGES = {
-    "nothing": lambda model: None,
-    "weights": lambda model: model.load_state_dict(tiny_model(layers=1, seed=1).state_dict()),
-    "setting": lambda model: setattr(model.model.norm, "variance_epsilon", 30.0),
-    "dtype": lambda model: model.double(),
-    "hook": lambda model: model.lm_head.register_forward_hook(lambda module, args, out: -out),
-    "function": lambda model: setattr(modeling_llama, "rotate_half", flipped),
-    "method": lambda model: setattr(modeling_llama.LlamaMLP, "forward", without_gate),
-    "torch function": lambda model: setattr(torch, "rsqrt", torch.reciprocal),
-    "transformers' version": lambda model: setattr(transformers, "__version__", transformers.__version__ + ".post1"),
-    "torch's version": lambda model: setattr(torch, "__version__", type(torch.__version__)("2.99.0")),
+    "nothing": lambda model, patch: None,
+    "weights": lambda model, patch: model.load_state_dict(tiny_model(layers=1, seed=1).state_dict()),
+    "setting": lambda model, patch: setattr(model.model.norm, "variance_epsilon", 30.0),
+    "dtype": lambda model, patch: model.double(),
+    "hook": lambda model, patch: model.lm_head.register_forward_hook(lambda module, args, out: -out),
+    "function": lambda model, patch: patch.setattr(modeling_llama, "rotate_half", flipped),
+    "method": lambda model, patch: patch.setattr(modeling_llama.LlamaMLP, "forward", without_gate),
+    "torch function": lambda model, patch: patch.setattr(torch, "rsqrt", torch.reciprocal),
+    "transformers' version": lambda model, patch: patch.setattr(transformers, "__version__", "5.99.0"),
+    "torch's version": lambda model, patch: patch.setattr(torch, "__version__", type(torch.__version__)("2.99.0")),
 }
 
 
 @torch.no_grad()
-def generate(folder, change="nothing", options=None, device="cpu", length=5):
-    plain = tiny_model(layers=1, device=device)
-    CHANGES[change](plain)
-    model = enable(copy.deepcopy(plain), cache_dir=folder, **{"compiler": "eager"} | (options or {}))
-    prompt = torch.arange(3, 3 + length, device=device)[None]
+def generate(folder, change="nothing", options=None, device="cpu", length=5, family="llama"):
+    cgbackend.reset()
+    plain = tiny_model(family, layers=1, device=device)
+    with pytest.MonkeyPatch.context() as patch:
+        CHANGES[change](plain, patch)
+        model = enable(copy.deepcopy(plain), cache_dir=folder, **{"compiler": "eager"} | (options or {}))
+        return compare(model, plain, torch.arange(3, 3 + length, device=device)[None])
+
+
+def compare(model, plain, prompt):
     settings = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -92,6 +101,7 @@ def halve(x):
 @torch.no_grad()
 def serve(folder, earlier_ops=0, support="ALWAYS"):
     """A Runner with split ops of both kinds, whose keys depend on what the process declared before."""
+    cgbackend.reset()
     unrelated = [split_op(halve) for _ in range(earlier_ops)]
     split_op(Remember, filler_safe=True, support=support)
     declared = split_op(halve, filler_safe=True)
@@ -110,6 +120,8 @@ def serve(folder, earlier_ops=0, support="ALWAYS"):
 @torch.no_grad()
 def run_source(folder, path):
     """A model whose source is in `path`."""
+    cgbackend.reset()
+    sys.modules.pop("user_model", None)
     sys.path.insert(0, path)
     sys.dont_write_bytecode = True
     model, x = importlib.import_module("user_model").Model(), torch.randn(3, 4)
