@@ -44,6 +44,8 @@ class Piece:
     outputs: tuple[Ref, ...]
     storages: tuple[int, ...]
     """For each output, the position of the first output that shares its memory."""
+    fresh: tuple[bool, ...]
+    """For each output, whether it is a tensor in memory that the piece makes."""
     linears: tuple[tuple[int, ...], ...]
     """The positions of the steps that are linear layers, in groups that can be computed together at the first."""
 
@@ -153,6 +155,7 @@ def make_piece(
         steps=tuple(steps),
         outputs=tuple(refs[node] for node in outputs),
         storages=tuple(map(roots.index, roots)),
+        fresh=tuple(facts(node).spec is not None and facts(node).root in nodes for node in outputs),
         linears=_group_linears(nodes, trace.device),
     )
     return piece, symbols

@@ -1,6 +1,7 @@
 """Every private torch API that cgbackend uses, by subject, so that a new release of torch is one folder's work."""
 
 # ruff: noqa: F403
+from cgbackend._torch.bad_values import *
 from cgbackend._torch.building import *
 from cgbackend._torch.cuda import *
 from cgbackend._torch.dynamo import *

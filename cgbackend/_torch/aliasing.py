@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._functorch._aot_autograd.schemas import OutputType
-from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 _SCATTERS = {
@@ -29,60 +28,68 @@ _SCATTERS = {
 """Ops that Inductor may run in place on their first argument, each with the view of it that they write."""
 
 
-class KeepCopies(CustomGraphPass):
+def keep_copies(graph: fx.Graph, storages: Sequence[int]) -> None:
     """`storages` has a number for each output. Outputs with the same number share memory in eager code."""
+    _copy_after_patterns(graph)
+    _refresh_views(graph)
+    _separate_scatters(graph)
+    # The graph is functional, but for one `copy_` at its end for each input that it writes.
+    writes: list[Any] = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written = {_lineage(write.args[0])[-1] for write in writes}
+    for write in writes:
+        if _lineage(write.args[1])[-1] in written:
+            write.update_arg(1, _clone(write.args[1]))
 
-    def __init__(self, storages: Sequence[int]) -> None:
-        self.storages = tuple(storages)
-        theirs: Any = config.post_grad_custom_post_pass or []
-        self.user_passes = list(theirs) if isinstance(theirs, list | tuple) else [theirs]
+    # What is written to an input may be computed in that input's own memory.
+    taken = {_lineage(write.args[1])[-1] for write in writes} | _possible_copies(graph, written)
+    output: Any = graph.output_node()
+    results = list(output.args[0])
+    for positions in _fresh_outputs(results, storages):
+        lineages = [_lineage(results[position]) for position in positions]
+        roots = {lineage[-1] for lineage in lineages}
+        if roots & taken or any(root.op != "call_function" for root in roots):
+            for position, copy in zip(positions, _clone_together(lineages), strict=True):
+                results[position] = copy
+        taken |= roots
+    output.update_arg(0, tuple(results))
 
-    def uuid(self) -> Any:
-        """A part of the key in Inductor's caches. None turns them off, as a pass without a uuid must."""
-        theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.user_passes]
-        if None in theirs:
-            return None
-        return get_hash_for_files((__file__,)), self.storages, *theirs
 
-    def __call__(self, graph: fx.Graph) -> None:
-        for user_pass in self.user_passes:
-            user_pass(graph)
-        output: Any = graph.output_node()
-        if not isinstance(output.args[0], list | tuple):  # a formula inside a kernel, such as flex attention's mask
-            return
-        _refresh_views(graph)
-        _separate_scatters(graph)
-        # The graph is functional, but for one `copy_` at its end for each input that it writes.
-        writes: list[Any] = graph.find_nodes(op="call_function", target=aten.copy_.default)
-        written = {_lineage(write.args[0])[-1] for write in writes}
-        for write in writes:
-            if _lineage(write.args[1])[-1] in written:
-                write.update_arg(1, _clone(write.args[1]))
+def _fresh_outputs(results: Sequence[Any], storages: Sequence[int]) -> list[list[int]]:
+    """The outputs' positions, grouped by storage. Views of inputs are left out: AOTAutograd rebuilds them."""
+    context = torch._guards.TracingContext.try_get()
+    if context is None or context.fw_metadata is None:
+        return []
+    first = context.fw_metadata.num_mutated_inp_runtime_indices
+    groups: dict[int, list[int]] = {}
+    outputs = zip(results[first:], storages, context.fw_metadata.output_info, strict=False)
+    for position, (result, storage, info) in enumerate(outputs, first):
+        if _is_tensor(result) and info.output_type not in (OutputType.alias_of_input, OutputType.is_input):
+            groups.setdefault(storage, []).append(position)
+    return list(groups.values())
 
-        # What is written to an input may be computed in that input's own memory.
-        taken = {_lineage(write.args[1])[-1] for write in writes}
-        results = list(output.args[0])
-        for positions in self._fresh_outputs(results):
-            lineages = [_lineage(results[position]) for position in positions]
-            roots = {lineage[-1] for lineage in lineages}
-            if roots & taken or any(root.op != "call_function" for root in roots):
-                for position, copy in zip(positions, _clone_together(lineages), strict=True):
-                    results[position] = copy
-            taken |= roots
-        output.update_arg(0, tuple(results))
 
-    def _fresh_outputs(self, results: Sequence[Any]) -> list[list[int]]:
-        """The outputs' positions, grouped by storage. Views of inputs are left out: AOTAutograd rebuilds them."""
-        context = torch._guards.TracingContext.try_get()
-        if context is None or context.fw_metadata is None:
-            return []
-        first = context.fw_metadata.num_mutated_inp_runtime_indices
-        groups: dict[int, list[int]] = {}
-        outputs = zip(results[first:], self.storages, context.fw_metadata.output_info, strict=False)
-        for position, (result, storage, info) in enumerate(outputs, first):
-            if _is_tensor(result) and info.output_type not in (OutputType.alias_of_input, OutputType.is_input):
-                groups.setdefault(storage, []).append(position)
-        return list(groups.values())
+def _copy_after_patterns(graph: fx.Graph) -> None:
+    """A matched pattern has become a function that may return its own argument, as for a `cat` of a `split`."""
+    for node in list(graph.nodes):
+        if getattr(node.target, "_inductor_lowering_function", False):
+            for result in filter(_is_tensor, [node] if _is_tensor(node) else list(node.users)):
+                users, copy = list(result.users), _clone(result)
+                for user in users:
+                    user.replace_input_with(result, copy)
+
+
+def _possible_copies(graph: fx.Graph, sources: set[fx.Node]) -> set[fx.Node]:
+    """The nodes that lowering might still reduce to one of `sources`, going by their types and sizes.
+
+    Other lost copies can be made after the call. For a source that the graph overwrites, that would be too late.
+    """
+    found = set(sources)
+    for node in filter(_is_tensor, graph.nodes):
+        result = node.meta["val"]
+        given = [arg.meta["val"] for arg in node.all_input_nodes if _is_tensor(arg) and _lineage(arg)[-1] in found]
+        if any(arg.dtype == result.dtype and statically_known_true(arg.numel() == result.numel()) for arg in given):
+            found.add(node)
+    return found
 
 
 def _is_tensor(node: Any) -> bool:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from cgbackend._torch.bad_values import refusing_negative_indices
+from cgbackend._torch.cpp_source import mending_cpp
 from cgbackend._torch.dynamo import sizes_may_be_one
 from cgbackend._torch.graphs import example, is_plain
 from cgbackend._torch.ops import inference_mode, outside_modes
@@ -32,20 +34,25 @@ def compile_lock() -> Any:
 
 
 def plain_inductor(gm: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any]) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
-
     values = [example(out) if isinstance(out, fx.Node) else out for out in gm.graph.output_node().args[0]]  # type: ignore[union-attr]
     owners = [
         value.untyped_storage() if isinstance(value, Tensor) and is_plain(value) else object() for value in values
     ]
-    patches = {**options, "triton.cudagraphs": False} | _keeping_copies([owners.index(owner) for owner in owners])
-    return compile_fx(gm, list(example_inputs), config_patches=patches)  # type: ignore[return-value]
+    patches = {**options, "triton.cudagraphs": False} | _last_pass([owners.index(owner) for owner in owners])
+    return _compile(gm, list(example_inputs), patches)
 
 
-def _keeping_copies(storages: Sequence[int]) -> dict[str, Any]:
-    from cgbackend._torch.aliasing import KeepCopies
+def _last_pass(storages: Sequence[int]) -> dict[str, Any]:
+    from cgbackend._torch.last_pass import LastPass
 
-    return {"post_grad_custom_post_pass": KeepCopies(storages)}
+    return {"post_grad_custom_post_pass": LastPass(storages)}
+
+
+def _compile(module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    with compile_lock(), refusing_negative_indices(), mending_cpp():
+        return compile_fx(module, inputs, config_patches=patches)
 
 
 @functools.cache
@@ -59,7 +66,7 @@ def inductor_defaults() -> dict[str, Any]:
 def check_inductor_options(options: Mapping[str, Any]) -> None:
     """As `torch.compile` does for its own backend. Raises ValueError."""
     for name, value in options.items():
-        if value != _PATCHES.get(name, value) or name in _keeping_copies(()):
+        if value != _PATCHES.get(name, value) or name in _last_pass(()):
             raise ValueError(f"Inductor's option {name} cannot be {value!r}, since cgbackend sets it; leave it out")
     try:
         torch._TorchCompileInductorWrapper.apply_options(types.SimpleNamespace(config={}), dict(options))  # type: ignore[arg-type]
@@ -122,7 +129,7 @@ def compile_piece(
             # Only where no size varies: code for a small hint may be given any amount of work.
             grain = {} if hints else {"cpp.min_chunk_size": max(_GRAIN // torch.get_num_threads(), 1)}
             tuning = _ON_CUDA if any(isinstance(t, Tensor) and t.is_cuda for t in inputs) else grain
-            patches = {**tuning, **options, **_PATCHES, **_keeping_copies(storages)}
+            patches = {**tuning, **options, **_PATCHES, **_last_pass(storages)}
             compiled = _compile_with_retry(module, inputs, patches)
     guards = (env.produce_guards_expression(symbols) or "True").replace("L['", "").replace("']", "")
     names = ", ".join(f"t{index}" for index in range(len(symbols)))
@@ -132,14 +139,13 @@ def compile_piece(
 def _compile_with_retry(module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any]) -> Any:
     """For an index that it has simplified, as in transformers' masks, torch 2.11 may check it before declaring it."""
     from torch._inductor import exc
-    from torch._inductor.compile_fx import compile_fx
 
     try:
-        return compile_fx(module, inputs, config_patches=patches)
+        return _compile(module, inputs, patches)
     except exc.InductorError as error:
         if not isinstance(error.inner_exception, exc.CppCompileError):
             raise
-    return compile_fx(module, inputs, config_patches=patches | {"constant_and_index_propagation": False})
+    return _compile(module, inputs, patches | {"constant_and_index_propagation": False})
 
 
 def size_test(text: str) -> Callable[..., bool]:

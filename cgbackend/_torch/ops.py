@@ -23,6 +23,7 @@ bump_versions = torch._C._increment_version
 no_autocast = torch._C._DisableAutocast
 inference_mode = torch._C._InferenceMode
 """As `torch.inference_mode`, at a fraction of its cost."""
+has_storage = torch._C._has_storage
 copy_all = torch._foreach_copy_
 _Key = torch._C.DispatchKey
 

@@ -220,6 +220,9 @@ class Executor:
                     outputs = graphs.verified(args, sizes, step.copy_outputs, step.trim)
                 else:
                     outputs = graphs.replay(args, sizes, step.copy_outputs)
+        except RuntimeError as error:
+            _torch.raise_if_bad_index(error)
+            raise
         finally:
             engine.user = None
         _count((route.mode._value_, _counted(route, reason), step.real_tokens, route.padded_tokens), route)
@@ -233,8 +236,12 @@ class Executor:
     def call_uncaptured(self, args: Sequence[Any], sizes: Sizes, route: Route) -> list[Any]:
         self.is_in_use = True
         program = self.variants.get(NONE, route.whole, args).program
-        with _profiled(NONE, route.padded_tokens):
-            values = program.run(args, sizes, route.padded)
+        try:
+            with _profiled(NONE, route.padded_tokens):
+                values = program.run(args, sizes, route.padded)
+        except RuntimeError as error:
+            _torch.raise_if_bad_index(error)
+            raise
         if route.padded not in (None, sizes):  # rows cut from a padded tensor have gaps, which eager's have not
             program.own_outputs(values, sizes)
         return program.results(values, sizes)

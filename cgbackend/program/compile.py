@@ -13,6 +13,7 @@ from cgbackend.disk.folder import Folder
 from cgbackend.passes.pieces import Piece
 from cgbackend.passes.shapes import evaluator
 from cgbackend.program import saved
+from cgbackend.program.sharing import call_keeping_apart, fresh_groups
 from cgbackend.reasons import Reason
 
 TUNING_SIZE = 128
@@ -80,7 +81,8 @@ class Code:
                 if (function := _valid_for(values, variants)) is None:
                     variants.append(self._compile(fixed, values, folder))
                     function = variants[-1][0]
-        return functools.partial(function, *values) if values else function
+        owners = [storage if fresh else None for storage, fresh in zip(piece.storages, piece.fresh, strict=True)]
+        return functools.partial(call_keeping_apart, function, fresh_groups(owners), *values)
 
     def _compile(
         self, fixed: dict[Any, int], hints: list[int], folder: Folder | None

@@ -5,12 +5,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from cgbackend import _torch, counters, progress, registry, strict
 from cgbackend.config import Config
 from cgbackend.passes.probe import Unsupported
 from cgbackend.program.compile import require_cpp_compiler
+from cgbackend.program.sharing import Groups, call_keeping_apart, fresh_groups
 from cgbackend.reasons import Reason
 
 
@@ -27,18 +28,34 @@ class Whole:
         self.function: Callable[..., Any] = gm.forward
         has_split_op = any(node.target is registry.call_split_op for node in gm.graph.nodes)
         if config.compiler == "inductor" and not has_split_op and self.reason != Reason.SUBCLASS_CHANGES:
+            fresh = _fresh_outputs(gm.graph)
             try:
                 with progress.doing("Compiling a graph that cannot be cut into pieces"):
-                    self.function = _torch.plain_inductor(gm, example_inputs, dict(config.inductor_compile_config))
+                    compiled = _torch.plain_inductor(gm, example_inputs, dict(config.inductor_compile_config))
             except Exception as error:
                 require_cpp_compiler(error)
                 raise
+            self.function = functools.partial(call_keeping_apart, compiled, fresh)
             counters.count("compiles")
 
     def __call__(self, *args: Any) -> Any:
         strict.refuse_fallback(self.reason, self.detail)
         counters.count_uncaptured(self.reason)
-        return self.function(*args)
+        try:
+            return self.function(*args)
+        except RuntimeError as error:
+            _torch.raise_if_bad_index(error)
+            raise
+
+
+def _fresh_outputs(graph: fx.Graph) -> Groups:
+    def storage(node: Any) -> Any:
+        value = _torch.example(node) if isinstance(node, fx.Node) else None
+        return value.untyped_storage() if isinstance(value, Tensor) and _torch.is_plain(value) else None
+
+    given = {storage(node) for node in graph.nodes if node.op in ("placeholder", "get_attr")}
+    outputs: Any = graph.output_node().args[0]
+    return fresh_groups([None if owner in given else owner for owner in map(storage, outputs)])
 
 
 @functools.cache

@@ -26,6 +26,8 @@ COPIES = {
     "copy_": lambda x: torch.empty_like(x).copy_(x),
     "cat": lambda x: torch.cat([x]),
     "cat of its halves": lambda x: torch.cat(x.split(4, 1), 1),
+    "cat of unequal parts": lambda x: torch.cat(x.split([3, 5], -1), -1),
+    "part of a cat": lambda x: torch.cat([x, x * 2], 0).split([WIDTH, WIDTH], 0)[0],
     "stack": lambda x: torch.stack([x]),
     "repeat": lambda x: x.repeat(1, 1),
     "pad": lambda x: F.pad(x, (0, 0)),
@@ -167,10 +169,61 @@ class WritesCopyOfInput(Net):
         return self.second(attend(hidden)) + copy
 
 
-@pytest.mark.parametrize("model", [ReadsOldState, WritesCopyOfInput])
+class ReadsJoinedParts(Net):
+    def forward(self, x):
+        old = torch.cat(self.state.split([3, 5], -1), -1)
+        hidden = attend(self.first(x))
+        self.state.add_(hidden.mean(0))
+        return self.second(attend(hidden)) + old
+
+
+@pytest.mark.parametrize("model", [ReadsOldState, WritesCopyOfInput, ReadsJoinedParts])
 def test_a_copy_stays_a_copy_across_attention(twins, mode, model):
     pair = twins(model(state=torch.randn(WIDTH)), compiler="inductor")
     assert pair.steps(3, 3, 3)[-1] != "NONE"
+
+
+def test_writes_through_joined_parts_reach_what_they_reach_in_eager(whole, device):
+    def joined(x):
+        return torch.cat(x.split([3, 5], -1), -1)
+
+    def write(a, b, c, d, index):
+        old = joined(a)
+        a.copy_(b)
+        b.copy_(old)
+        c[index] = joined(c[:2])
+        scratch = joined(d)
+        scratch[index] = 5.0
+        return (scratch.sum(0),)
+
+    def inputs():
+        return [*(rows(WIDTH).to(device) for _ in range(4)), torch.tensor([1, 0], device=device)]
+
+    assert_as_eager(write, inputs, whole)
+
+
+def test_a_copy_that_our_pass_does_not_see_is_put_back(twins, mode, monkeypatch):
+    from cgbackend._torch import last_pass
+
+    monkeypatch.setattr(last_pass.LastPass, "__call__", lambda self, graph: None)
+    monkeypatch.setattr(last_pass.LastPass, "uuid", lambda self: "does nothing")  # or the caches would mix the two up
+    pair = twins(ReadsJoinedParts(state=torch.randn(WIDTH)), compiler="inductor")
+    assert pair.steps(3, 3, 3)[-1] == mode
+
+
+def test_outputs_that_should_be_fresh_are_copied_together():
+    from cgbackend.program.sharing import call_keeping_apart
+
+    def careless(x):
+        made = x + 1
+        return x[2:].t(), x[3].view(torch.int16)[1:], x[:0], made, made, x
+
+    x = rows(WIDTH + 1)[1:]
+    outputs = call_keeping_apart(careless, ((0, 1, 2), (3,), (4,)), x)
+    check("the values", outputs, careless(x))
+    assert sharing([x, *outputs]) == [0, 1, 1, 3, 4, 5, 0]
+    outputs[0].zero_()
+    assert not outputs[1].any()
 
 
 def test_views_stay_views_across_attention(device):

@@ -80,10 +80,11 @@ def test_a_generated_program_through_inductor(number, device):
 
 @pytest.mark.inductor
 def test_a_copy_that_inductor_drops_is_caught(monkeypatch):
-    from cgbackend._torch.aliasing import KeepCopies
+    from cgbackend._torch.last_pass import LastPass
 
-    monkeypatch.setattr(KeepCopies, "__call__", lambda self, graph: None)
-    monkeypatch.setattr(KeepCopies, "uuid", lambda self: "does nothing")  # or the caches would mix the two up
+    monkeypatch.setattr(LastPass, "__call__", lambda self, graph: None)
+    monkeypatch.setattr(LastPass, "uuid", lambda self: "does nothing")  # or the caches would mix the two up
+    monkeypatch.setattr("cgbackend.program.compile.fresh_groups", lambda owners: ())
     with pytest.raises(Mismatch):
         for number in range(20):
             run(program_for_inductor(number), compiler="inductor")

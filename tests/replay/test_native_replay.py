@@ -83,7 +83,7 @@ def test_products_and_errors(has_library, monkeypatch):
     with counting() as steps:
         for _ in range(3):
             assert_close(fast(*args, good), lookup(*args, good))
-        with pytest.raises(RuntimeError, match="index out of bounds"):
+        with pytest.raises(IndexError, match="index out of bounds"):
             fast(*args, good + 1)
         assert_close(fast(*args, good.flip(0)), lookup(*args, good.flip(0)))
     assert steps == {"NONE": 1, "FULL": 3}
