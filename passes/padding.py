@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import sympy
+import torch
 from torch import fx
 
 from cgbackend.passes import padding_rules as rules
@@ -42,6 +43,8 @@ class Proof:
     unsafe: dict[fx.Node, str] = field(default_factory=dict)
     row_indices: set[fx.Node] = field(default_factory=set)
     """Inputs that pick rows of a padded axis. Negative entries must be wrapped by the real length."""
+    last_tokens: set[fx.Node] = field(default_factory=set)
+    """Lookups of each request's last token. They are safe only after `last_tokens.wrap_last_tokens`."""
 
 
 class _Unsafe(Exception):
@@ -60,6 +63,8 @@ def prove(
     """
     proof, padded, step_inputs = Proof(), frozenset(padded), step_inputs or {}
     results: dict[fx.Node, Sequence[Layout | None]] = {}
+    written = trace.written_roots()
+    returned = {facts(node).root for node in trace.output_nodes()}
     judged: dict[tuple[object, ...], Sequence[Layout | None] | str] = {}
     for node in trace.graph.nodes:
         about, source = facts(node), next(iter(node.all_input_nodes), None)
@@ -70,7 +75,7 @@ def prove(
             layout = results[source][node.args[1]]
         elif node.op != "placeholder" and (reads_context or not padded.isdisjoint(node_symbols(node))):
             given = tuple(proof.layouts.get(arg) for arg in operands)
-            picked = _picked_by(node, step_inputs, tokens) if tokens is not None else None
+            picked = _picked_by(node, step_inputs, tokens, written, returned) if tokens is not None else None
             key = (node if foreign else about.probe or node, about.kind, given, picked is not None)
             if key not in judged:
                 try:
@@ -86,7 +91,10 @@ def prove(
                 results[node] = verdict
             else:
                 layout = verdict[0]
-            proof.row_indices.update(picked or ())
+            if picked is not None and not step_inputs[picked]:
+                proof.row_indices.add(picked)
+            elif picked is not None and about.probe is not None and "aten::index" in about.probe.names:
+                proof.last_tokens.add(node)  # the other lookups refuse a negative index
         if about.spec is not None and (layout := layout or _default(about.spec.shape, padded)) is not None:
             proof.layouts[node] = layout
     return proof
@@ -97,34 +105,50 @@ def _writes_input(node: fx.Node, step_inputs: Collection[fx.Node]) -> bool:
     return any(root.op == "placeholder" and root not in step_inputs for root in roots)
 
 
-def _picked_by(node: fx.Node, step_inputs: Mapping[fx.Node, bool], tokens: sympy.Symbol) -> list[fx.Node] | None:
-    """For `hidden[index]`: the declared inputs to wrap, if the caller's own index picks token rows, and else None."""
+def _picked_by(
+    node: fx.Node,
+    step_inputs: Mapping[fx.Node, bool],
+    tokens: sympy.Symbol,
+    written: Collection[fx.Node],
+    returned: Collection[fx.Node],
+) -> fx.Node | None:
+    """For `hidden[index]` that picks token rows: the declared input that the index is made of, if that is safe."""
+    lookup = lookup_of(node)
+    if lookup is None or lookup[1] != [tokens]:
+        return None
+    chain = [lookup[0]]
+    steps: list[Call] = []
+    while len(chain[-1].all_input_nodes) == 1 and (step := facts(chain[-1]).probe) is not None:
+        steps = [call for call in step.calls if call.name != "aten::_to_copy"] + steps
+        chain.append(chain[-1].all_input_nodes[0])
+    source = chain[-1]
+    holds_any_row = all((spec := facts(link).spec) and spec.dtype in (torch.int32, torch.int64) for link in chain)
+    # An in-place op is no link of the chain, but changes the index all the same.
+    if source not in step_inputs or not holds_any_row or any(facts(link).root in written for link in chain):
+        return None
+    if step_inputs[source]:
+        return source if _gives_last_tokens(steps) else None
+    # Its negative entries are wrapped in its buffer, so nothing else may see them.
+    is_seen = any(len(link.users) > 1 or facts(link).root in returned for link in chain)
+    return source if not is_seen and all(call.op.is_view for call in steps) else None
+
+
+def lookup_of(node: fx.Node) -> tuple[fx.Node, list[Size]] | None:
+    """For a lookup with one index: the index, and the lengths of the axes that it picks from."""
     probe = facts(node).probe
     if probe is None or len(node.all_input_nodes) != 2:
         return None
     lookups = [rule(call) for call in probe.calls if (rule := rules.rule_for(call.op, call.name)) in rules.LOOKUPS]
     if len(lookups) != 1 or len(lookups[0]) != 2:
         return None
-    (table, dims), _ = lookups[0]
-    if [size for size, to in zip(table.shape, dims, strict=True) if to is None] != [tokens]:
+    (table, dims), (index, _) = lookups[0]
+    if index.id > 1:  # the op made it of an argument
         return None
-    index = node.all_input_nodes[0 if probe.calls[-1].name == "aten::embedding" else 1]
-    steps: list[Call] = []
-    shared = len(index.users) > 1
-    while len(index.all_input_nodes) == 1 and (step := facts(index).probe) is not None:
-        steps = [call for call in step.calls if call.name != "aten::_to_copy"] + steps
-        index = index.all_input_nodes[0]
-        shared |= len(index.users) > 1
-    spec = facts(index).spec
-    if index not in step_inputs or spec is None or spec.dtype.is_floating_point:
-        return None
-    if step_inputs[index]:
-        return [] if _gives_last_tokens(steps) else None
-    return [index] if not shared and all(call.op.is_view for call in steps) else None
+    return node.all_input_nodes[index.id], [size for size, to in zip(table.shape, dims, strict=True) if to is None]
 
 
 def _gives_last_tokens(steps: Sequence[Call]) -> bool:
-    """`offsets[1:] - 1`. Any other index made from offsets may be negative, or past the end for a filler request."""
+    """`offsets[1:] - 1`. Any other index made from offsets may be below -1, or past the end for a filler request."""
     sign = {"aten::sub": -1, "aten::add": 1}
     starts = [call.args["start"] for call in steps if call.name == "aten::slice"]
     added = [(sign[call.name] * call.args["alpha"], call.args["other"]) for call in steps if call.name in sign]

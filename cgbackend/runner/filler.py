@@ -17,6 +17,7 @@ from cgbackend.graphs import verify
 from cgbackend.graphs.executor import Executor, Route, Step, routes_from
 from cgbackend.graphs.variants import Padding
 from cgbackend.modes import CUDAGraphMode
+from cgbackend.passes.last_tokens import wrap_last_tokens
 from cgbackend.passes.padding import IRREGULAR, SIZE_AS_VALUE, Layout, Rows, prove
 from cgbackend.passes.shapes import Sym, condition_test, evaluator, symbols_in
 from cgbackend.passes.trace import Kind, Trace, View, describe, facts
@@ -54,7 +55,6 @@ class PaddedGraph:
         """`columns` has the step's tensors, by their position among the graph's inputs."""
         self.trace, self.config, symbols = trace, config, list(trace.symbols)
         storages = {column.memory.untyped_storage() for column in staging.columns}
-        self.executor = Executor(trace, config, Padding((TOKENS,), None, set(columns), storages), "a Runner's model")
         self.steps: dict[Hashable, PaddedStep | Unpaddable] = {}
         self.counts = [(symbols.index(s), which) for which, s in enumerate((TOKENS, REQS)) if s in trace.symbols]
         # The trace's checks see the padded sizes. One that made two axes the same symbol has left no condition.
@@ -70,6 +70,8 @@ class PaddedGraph:
         """The graph needs as many requests as tokens."""
         step_inputs = {trace.inputs[index].node: bool(column.extra) for index, column in columns.items()}
         self.proof = prove(trace, {TOKENS, REQS}.intersection(trace.symbols), step_inputs, TOKENS)
+        padding = Padding((TOKENS,), None, set(columns), storages)
+        self.executor = Executor(wrap_last_tokens(trace, self.proof.last_tokens), config, padding, "a Runner's model")
         self.row_indices = [c for i, c in columns.items() if trace.inputs[i].node in self.proof.row_indices]
         self.layouts = {node.name: layout for node, layout in self.proof.layouts.items()}
         self.output_layouts = [self._output_layout(out) for out in trace.outputs]

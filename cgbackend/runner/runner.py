@@ -150,11 +150,13 @@ class Runner:
     def _known_plan(self, batch: Batch) -> Plan | None:
         """None for a Batch that is valid but new."""
         try:
-            return self._plans[batch]
-        except (KeyError, TypeError):
-            pass
-        batch.check(self.config.max_num_seqs)
-        return None
+            plan = self._plans.get(batch)
+        except TypeError:  # a field cannot be hashed, and the check names it
+            batch.check(self.config.max_num_seqs)
+            raise
+        if plan is None:
+            batch.check(self.config.max_num_seqs)
+        return plan
 
     def _plan(self, batch: Batch, graph: PaddedGraph | None) -> Plan:
         if self._group is not None:
@@ -187,6 +189,8 @@ class Runner:
                         tensor.copy_(views[name][tuple(map(slice, tensor.shape))])
                 if hit.traced.finish_names & views.keys():
                     # The result takes an input or its sizes as they are, past the graph that would cut and copy them.
+                    if padded.row_indices:  # as the caller gave them, and not wrapped
+                        self._staging.stage(views, tensors, batch.num_tokens)
                     names = _names(self._frontend, plan, self._staging.real_rows(views, batch) | live)
                 return hit.result(names, outputs)
         return self._step(exact(plan, padded), tensors, live)

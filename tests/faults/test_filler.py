@@ -195,6 +195,47 @@ def test_an_index_picks_among_the_real_rows(name, device):
     assert pads() == padded
 
 
+def second_last_tokens(h, offsets):
+    index = offsets[1:] - 1
+    index -= 1
+    return h[index]
+
+
+FROM_OFFSETS = {
+    "last tokens": (lambda h, offsets: h[offsets[1:] - 1], True),
+    "with their index": (lambda h, offsets: (h[(index := offsets[1:].long() - 1)], index), True),
+    "along another axis": (lambda h, offsets: h.t()[:, offsets[1:] + -1], True),
+    "changed in place": (second_last_tokens, False),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "compiler"), [*((name, "eager") for name in FROM_OFFSETS), ("last tokens", "inductor")]
+)
+def test_a_first_request_without_tokens_picks_the_last_real_row(name, compiler, mode, device):
+    class Model(Net):
+        def forward(self, x, offsets):
+            return pick(self.first(x), offsets)
+
+    pick, padded = FROM_OFFSETS[name]
+    inputs = {"x": ROWS, "offsets": RequestOffsets()}
+    pair = Twins(Model(), "runner", mode, device, inputs, max_num_seqs=4, compiler=compiler)
+    for offsets in ([0, 0, 3], [0, 0, 0, 2, 5], [0, 3, 3]):
+        batch, tensor = Batch(offsets[-1], len(offsets) - 1), torch.tensor(offsets, dtype=torch.int32)
+        assert [pair.step(batch, x=rows(offsets[-1]), offsets=tensor) for _ in range(2)][1] == mode
+    assert pads() == padded
+
+
+@pytest.mark.parametrize("seen", [lambda index: index, lambda index: index[:, None]], ids=["itself", "a view"])
+def test_an_index_that_is_returned_keeps_its_negative_entries(seen, device):
+    class Model(Net):
+        def forward(self, x, index):
+            return self.first(x)[(index := seen(index))], index
+
+    pair = Twins(Model(), "runner", "FULL", device, {"x": ROWS, "index": PerRequest()}, max_num_seqs=3)
+    assert [pair.step(Batch(3, 2), x=rows(3), index=torch.tensor([0, -1])) for _ in range(2)][1] == "FULL"
+
+
 def test_an_op_that_reads_the_context_must_be_filler_safe(mode, device):
     @split_op
     def count_tokens(total):
