@@ -24,6 +24,10 @@ class CannotBuild(RuntimeError):
 
 
 def _start_triton(device: torch.device) -> None:
+    from triton import TritonError  # noqa: F401
+
+    if device.type != "cuda":  # Triton's interpreter takes CPU tensors, and needs no driver
+        return
     from triton.runtime import driver
 
     major, minor = torch.cuda.get_device_capability(device)
@@ -36,12 +40,15 @@ def _start_triton(device: torch.device) -> None:
 def launching(op: str, tensor: Tensor) -> Iterator[None]:
     """A block that imports and launches the Triton form of `op` on the tensor's device."""
     try:
-        from triton import TritonError
-
-        if tensor.is_cuda:  # Triton's interpreter takes CPU tensors, and needs no driver
-            _start_triton(tensor.device)
+        _start_triton(tensor.device)
     except Exception as error:
-        raise CannotBuild(op, tensor.device, error) from error
+        try:
+            _start_triton(tensor.device)
+        except Exception:
+            raise CannotBuild(op, tensor.device, error) from error
+        raise  # Triton is not its cause, so a signal handler is
+    from triton import TritonError
+
     try:
         with torch.cuda.device_of(tensor):
             yield

@@ -4,7 +4,7 @@
 One attention kernel serves every batch. Its tile holds (token, head) rows of one request that share a KV head, so a
 key is read once for the whole group. Shapes choose only the tile's height and the number of splits, never the result.
 
-A kernel cannot raise, so indices from the device are bounded: a wrong one gives wrong values, not a stray access.
+A kernel cannot raise, so indices from the device are bounded, and a row that needs a key outside the cache is NaN.
 """
 
 import torch
@@ -154,7 +154,7 @@ def _attend(
     if (first_row < 0) | (first_row >= (stop - start) * GROUP):
         return
     seq_len = tl.load(seq_lens_ptr + request, listed, 0).to(tl.int32)
-    held = tl.minimum(tl.load(local_lens_ptr + request, listed, 0).to(tl.int32), max_keys)
+    held = tl.load(local_lens_ptr + request, listed, 0).to(tl.int32)
 
     rows = first_row + tl.arange(0, ROWS)
     tokens, heads = start + rows // GROUP, kv_head * GROUP + rows % GROUP
@@ -167,22 +167,31 @@ def _attend(
     context = tl.maximum(seq_len - (stop - 1 - tl.minimum(tokens, stop - 1)), 0)
     low = _local_length(context - window, rank, RANKS, INTERLEAVE)
     high = tl.minimum(_local_length(context, rank, RANKS, INTERLEAVE), held)
+    past_table = (high > max_keys) & (high > low)
+    high = tl.minimum(high, max_keys)
     begin, end = split_range(tl.min(low), tl.max(high), split, tl.num_programs(1), KEYS)
 
     table_ptr += request.to(tl.int64) * table_strides[0]
     k_ptr += kv_head * k_strides[2]
     v_ptr += kv_head * v_strides[2]
     peak, total, acc = start_softmax(ROWS, WIDTH)
+    outside_cache = tl.zeros([KEYS], tl.int32)
     for first in range(begin, end, KEYS):
         keys = first + tl.arange(0, KEYS)
         used = keys < end
         blocks = tl.load(table_ptr + keys // BLOCK_SIZE * table_strides[1], used, 0)
+        outside_cache |= ((blocks < 0) | (blocks >= num_blocks)).to(tl.int32)
         blocks = tl.minimum(tl.maximum(blocks, 0), num_blocks - 1).to(tl.int64)
         offsets = (keys % BLOCK_SIZE).to(tl.int64)
         k = _load_keys(k_ptr, k_strides, blocks, offsets, dims, used[:, None] & (dims < SIZE))
         v = _load_keys(v_ptr, v_strides, blocks, offsets, dims, used[:, None] & (dims < SIZE))
         visible = (keys[None, :] >= low[:, None]) & (keys[None, :] < high[:, None])
         peak, total, acc = add_keys(peak, total, acc, q, k, v, visible, scale)
+
+    # A finite log-sum-exp keeps a merge from leaving the NaN out.
+    broken = past_table | (tl.max(outside_cache) > 0)
+    peak, total = tl.where(broken, 0.0, peak), tl.where(broken, 1.0, total)
+    acc = tl.where(broken[:, None], float("nan"), acc)
 
     out_rows = (split.to(tl.int64) * num_tokens + tokens) * (KV_HEADS * GROUP) + heads
     store_softmax(out_ptr, lse_ptr, out_rows, real, peak, total, acc, SIZE)

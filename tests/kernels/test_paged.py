@@ -172,6 +172,23 @@ def test_wrong_indices_reach_no_other_memory(device, triton_form):
             paged_attention(**arguments)
 
 
+@pytest.mark.parametrize("name", ["decode", "split decode"])
+@pytest.mark.parametrize(("argument", "value"), [("block_table", 10**6), ("block_table", -1), ("seq_lens", 10**6)])
+def test_a_request_with_a_key_outside_the_cache_gets_no_numbers(device, triton_form, name, argument, value):
+    step = STEPS[name]
+    arguments = step.arguments(device)
+    arguments[argument].view(-1)[0] = value
+    for cache in ("k_cache", "v_cache"):  # unused slots hold NaN, which would hide a read of another block
+        arguments[cache].nan_to_num_()
+    if triton_form:
+        out = paged_attention(**arguments)
+        assert out[0].isnan().all()
+        assert_near(out[1:], step.expected()[0][1:], step.dtype)
+    else:
+        with pytest.raises((IndexError, ValueError), match="block_table"):
+            paged_attention(**arguments)
+
+
 def check_write(device, dtype, kv_heads, head_size, slots, layout=torch.clone):
     k, v = normal(2, len(slots), kv_heads, head_size, dtype=dtype)
     expected = normal(2, 4, 5, kv_heads, head_size, dtype=dtype, seed=1)
