@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import re
 import types
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,9 @@ from cgbackend._torch.graphs import example
 
 TracingError = TorchDynamoException
 SerializableCallable = aot_compile_types.SerializableCallable
+_LAST_STEP = re.compile(
+    r"(?P<holder>.+?)(?:\.(?P<attribute>\w+)|(?:\.__dict__|\._buffers|\._parameters)?\['(?P<key>[^']*)'\])"
+)
 
 
 def frame_being_compiled() -> Any:
@@ -53,7 +57,7 @@ def changed_objects() -> dict[str, Any]:
 def deferred_writes() -> dict[tuple[int, str | None], str]:
     """What the frame being compiled writes after its graph: by the holder's id and the attribute, a name for people.
 
-    A global's holder is its module's dict. A write to a dict or a closure's cell has no attribute.
+    A global's holder is its module's dict. A write to a container or a closure's cell has no attribute.
     """
     from torch._dynamo.source import GlobalSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -64,16 +68,49 @@ def deferred_writes() -> dict[tuple[int, str | None], str]:
     for identity, variable in effects.id_to_variable.items():
         if variable.source is None or _is_new(variable) or not effects.is_modified(variable):
             continue
-        label, kind = variable.source.name, type(variable).__name__
+        label, kind = _label(variable.source), type(variable).__name__
         stores: list[Any] = list(effects.store_attr_mutations.get(variable, ()))
         if kind == "NewGlobalVariable" and isinstance(variable.source, GlobalSource):
             writes[id(tx.f_globals), variable.source.global_name] = label
-        elif "Dict" in kind or kind == "CellVariable":
+        elif _is_container(variable):
             writes[identity, None] = label
         else:
             holder = id(vars(variable.value)) if kind == "PythonModuleVariable" else identity
             writes |= {(holder, name): f"{label}.{name}" for name in stores}
     return writes
+
+
+def values_read() -> dict[tuple[int, str | None], str]:
+    """What the frame being compiled has read, in the terms of `deferred_writes`. A dict's keys count as attributes."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output: Any = InstructionTranslator.current_tx().output
+    read: dict[tuple[int, str | None], str] = {}
+    for identity, variable in output.side_effects.id_to_variable.items():
+        if variable.source is not None and _is_container(variable):
+            read[identity, None] = _label(variable.source)
+    scope = {"L": output.local_scope, "G": output.global_scope}
+    for label in {guard.name for guard in output.guards}:
+        if last_step := _LAST_STEP.fullmatch(label):
+            try:
+                holder = eval(last_step["holder"], scope)
+            except (NameError, AttributeError, LookupError, TypeError, SyntaxError):  # a path of Dynamo's own making
+                continue
+            holder = vars(holder) if isinstance(holder, types.ModuleType) else holder
+            name = last_step["attribute"] or last_step["key"]
+            read[id(holder), name] = read[id(type(holder)), name] = label
+    return read
+
+
+def _label(source: Any) -> str:
+    try:
+        return source.name
+    except NotImplementedError:  # no expression leads to a cell of the frame itself
+        return getattr(source, "local_name", "a value")
+
+
+def _is_container(variable: Any) -> bool:
+    return any(word in type(variable).__name__ for word in ("Dict", "Mapping", "List", "Deque", "Set", "Cell"))
 
 
 def _is_restored(variable: Any, stores: dict[str, Any] | None) -> bool:

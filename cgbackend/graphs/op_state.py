@@ -3,13 +3,14 @@
 A graph freezes such values and addresses, and Dynamo has no guard on them. `reads.py` logs them.
 """
 
+import contextvars
 import functools
 import operator
 import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -17,6 +18,7 @@ from torch import Tensor, fx
 from cgbackend import _torch, registry
 from cgbackend.context import CURRENT, ForwardContext
 from cgbackend.graphs import reads
+from cgbackend.graphs.reach import Reach
 from cgbackend.graphs.reads import ABSENT, CONSTANTS, Read, Reads, Stop
 from cgbackend.passes.shapes import Sym, substitute
 from cgbackend.passes.trace import Kind, Trace, describe, facts
@@ -26,64 +28,17 @@ from cgbackend.replay.engine import data_ptr
 Listen = Callable[[bool], None]
 """Turns watching on before a split op, and off after it."""
 _WRITABLE = (reads.attribute, reads.named, reads.slot, reads.cell, reads.variable, reads.contents, operator.getitem)
+_PATH_IS_GONE = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 
 
 class Unwatchable(Exception):
     pass
 
 
-class _Tally:
-    """Stands in for a count or a log that the op changes. It can be added to, and any other use fails."""
-
-    def __init__(self, kind: type) -> None:
-        self.allowed = {"__class__": kind, "append": lambda item: None, "extend": lambda items: None}
-
-    def __add__(self, amount: Any) -> "_Tally":
-        return self if isinstance(amount, int | float) else NotImplemented
-
-    def __getattribute__(self, name: str) -> Any:
-        return object.__getattribute__(self, "allowed").get(name) or _Tally.refuse(self)
-
-    def refuse(self, *args: Any) -> NoReturn:
-        raise Stop("reads a value that it also changes")
-
-    __bool__ = __eq__ = __hash__ = __repr__ = __index__ = __float__ = __len__ = __iter__ = refuse
-
-
 def watched(trace: Trace, capture: Callable[[Listen], Captured]) -> tuple[Captured, list[Read]]:
-    """Capture, and log what the ops read. If they change a value, a second capture must show that they never use it."""
+    """Capture, and log what the ops read. A replay would not repeat what they change, so that is undone and refused."""
     if not any(map(_bodies, trace.nodes)):
         return capture(lambda on: None), []
-    captured, log, changes = _run(trace, capture)
-    if not changes:
-        return captured, log
-    del captured
-    logs = {id(read.holder) for read, new in changes if read.get is reads.contents and _is_plain(new)}
-    tallies = [read for read, new in changes if {type(read.value), type(new)} <= {int, float}]
-    tallies += [read for read in log if id(read.value) in logs and read.get in _WRITABLE]
-    tallies = [read for read in tallies if not isinstance(read.holder, tuple)]
-    name = next((read.key for read, _ in changes if isinstance(read.key, str)), "a value")
-    refusal = Unwatchable(f"{_ops(trace)} changes {name} on each call, and not only as a count or a log")
-    if not tallies:
-        raise refusal
-    try:
-        for read in tallies:
-            _put(read, _Tally(type(read.value)))
-        captured, log, other_changes = _run(trace, capture)
-    except Exception as error:
-        raise refusal from error
-    finally:
-        for read in tallies:
-            _put(read, read.value)
-    if other_changes:
-        raise refusal
-    for read, new in changes:
-        _put(read, new)
-    return captured, log
-
-
-def _run(trace: Trace, capture: Callable[[Listen], Captured]) -> tuple[Captured, list[Read], list[tuple[Read, Any]]]:
-    """One capture. What the ops change is undone, and returned with its new value."""
     seen = Reads()
     try:
         with _torch.compile_lock(), seen:  # Dynamo, in another thread, must not meet the hooks
@@ -92,10 +47,13 @@ def _run(trace: Trace, capture: Callable[[Listen], Captured]) -> tuple[Captured,
     except Stop as stop:
         seen.fault = str(stop)
     finally:
-        changes = _undo(seen)
+        changed = _undo(seen)
     if seen.fault:
         raise Unwatchable(f"{_ops(trace)} {seen.fault}")
-    return captured, [read for read in seen.log.values() if type(read.value) is not _Tally], changes
+    if changed:
+        name = next((read.key for read in changed if isinstance(read.key, str)), "a value")
+        raise Unwatchable(f"{_ops(trace)} changes {name} on each call")
+    return captured, list(seen.log.values())
 
 
 def _bodies(node: fx.Node) -> list[Callable[[], Any]]:
@@ -124,7 +82,8 @@ def _note_roots(trace: Trace, seen: Reads) -> None:
             seen.note(None, reads.called, body)
 
 
-def _undo(seen: Reads) -> list[tuple[Read, Any]]:
+def _undo(seen: Reads) -> list[Read]:
+    """Put back the values that the ops changed, and return the reads of those."""
     changes = []
     for read in seen.log.values():
         if read.get in _WRITABLE:
@@ -139,14 +98,14 @@ def _undo(seen: Reads) -> list[tuple[Read, Any]]:
             else:
                 same = new is read.value or (isinstance(new, CONSTANTS) and _constant(new) == _constant(read.value))
             if not same:
-                changes.append((read, new))
-    for read, _ in changes:
-        _put(read, read.value)
+                changes.append(read)
+    for read in changes:
+        _put_back(read)
     return changes
 
 
-def _put(read: Read, value: Any) -> None:
-    holder, get, key, _ = read
+def _put_back(read: Read) -> None:
+    holder, get, key, value = read
     if get is reads.contents:
         holder.clear()
         refill = holder.extend if isinstance(holder, list | deque) else holder.update
@@ -167,10 +126,6 @@ def _put(read: Read, value: Any) -> None:
             del names[key]
         else:
             names[key] = value
-
-
-def _is_plain(items: Any) -> bool:
-    return isinstance(items, list) and all(isinstance(leaf, CONSTANTS) for leaf in _torch.tree_leaves(items))
 
 
 class Watch:
@@ -231,8 +186,12 @@ class Watch:
             return False
         try:
             values = self._read()
-        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
-            return True
+        except _PATH_IS_GONE:
+            try:
+                self._read()
+            except _PATH_IS_GONE:
+                return True
+            raise  # the reads are not its cause, so a signal handler is
         # An op may compare with `is`, so one object must still be one, and two must still be two.
         if values is None or any(values[a] is not values[b] for a, b in self.twins):
             return True
@@ -271,23 +230,45 @@ def _fingerprint_for(value: Any, key: Any) -> Callable[[Any], Any]:
 
 
 def stale_read(trace: Trace) -> Callable[..., Any] | None:
-    """While Dynamo compiles: what to call in the graph's place, if a split op would miss a write that precedes it."""
-    writes = _torch.deferred_writes() if any(map(_bodies, trace.nodes)) else {}
-    log = _rehearse(trace) if writes else []
+    """While Dynamo compiles: what to call in the graph's place, if it shares a changing Python value with a split op.
+
+    The compiled code reads such values before the graph runs and writes them afterwards, with every op in between.
+    A rehearsal sees what an op does on the path that it takes, however it is spelled. `Reach` covers the other paths.
+    """
+    ops = [body() for node in trace.nodes for body in _bodies(node)]
+    if not ops:
+        return None
+    reach = Reach([*ops, getattr(CURRENT, "context", None)])
+    writes = _torch.deferred_writes()
+    shared = {place: label for place, label in _torch.values_read().items() if reach.may_change(*place)}
+    if not writes and not shared:
+        return None
+    log, changes = contextvars.copy_context().run(_rehearse, trace)  # a variable that it sets cannot be unset
     owners = {id(read.value): read.holder for read in log if read.key == "__dict__"}
-    for holder, get, key, _ in log:
-        holder = owners.get(id(holder), holder)
-        if get is reads.cell:
-            holder = holder.__closure__[key]
-        elif isinstance(holder, types.ModuleType):
-            holder = vars(holder)
-        if written := writes.get((id(holder), None)) or (isinstance(key, str) and writes.get((id(holder), key))):
-            return functools.partial(_refuse, written)
+    # A rehearsal takes a list to be read once the op holds its owner, so lists are left to `Reach`.
+    seen = {_place(read, owners) for read in log if not isinstance(read.holder, list)}
+    seen |= {(holder, None) for holder, _ in seen}
+    for place, label in writes.items():
+        if place in seen or reach.includes(*place):
+            return functools.partial(_refuse_write, label)
+    for read in changes:
+        if changed := shared.get(_place(read, owners)):
+            return functools.partial(_refuse_read, changed)
     return None
 
 
-def _rehearse(trace: Trace) -> list[Read]:
-    """Run the ops on fake tensors. If one cannot finish, it is taken to read all the data that it could have named."""
+def _place(read: Read, owners: Mapping[int, Any]) -> tuple[int, str | None]:
+    """In the terms of `deferred_writes`. `owners` has, by the id of a `__dict__`, the object that it belongs to."""
+    holder = owners.get(id(read.holder), read.holder)
+    if read.get is reads.cell:
+        holder = holder.__closure__[read.key]
+    elif isinstance(holder, types.ModuleType):
+        holder = vars(holder)
+    return id(holder), read.key if isinstance(read.key, str) else None
+
+
+def _rehearse(trace: Trace) -> tuple[list[Read], list[Read]]:
+    """Run the ops on fake tensors, as far as they get. Returns their reads, and those of what they changed."""
 
     def fake(arg: Any) -> Any:
         if isinstance(arg, Sym):
@@ -308,12 +289,17 @@ def _rehearse(trace: Trace) -> list[Read]:
                         seen.listen(False)
         except (Exception, Stop):
             seen.listen(False)
-            seen.note_all_data()
-    _undo(seen)
-    return list(seen.log.values())
+    return list(seen.log.values()), _undo(seen)
 
 
-def _refuse(written: str, *args: Any) -> None:
+def _refuse_read(changed: str, *args: Any) -> None:
+    raise ValueError(
+        f"the compiled code reads {changed}, which a split op changes, but Dynamo makes that read before the op has "
+        "run. Return the value from the op, keep it in a tensor that the op takes, or read it after calling the model"
+    )
+
+
+def _refuse_write(written: str, *args: Any) -> None:
     raise ValueError(
         f"the compiled code sets {written}, which a split op reads, but Dynamo makes that write only after the op has "
         "run. Set it before calling the model, pass it to the op as an argument, or read it from forward_context()"

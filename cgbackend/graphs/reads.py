@@ -21,6 +21,7 @@ import enum
 import functools
 import gc
 import itertools
+import logging
 import numbers
 import operator
 import sys
@@ -49,7 +50,7 @@ KEYED = (dict, collections.OrderedDict, collections.defaultdict, types.MappingPr
 # The objects of these packages are taken to behave alike on every step.
 _LIBRARIES = {"torch", "cgbackend", "triton", "sympy", "logging", "typing", "re", "operator", "_thread", "_abc"}
 # So is the code of these, but their objects hold the user's values.
-_TRUSTED = _LIBRARIES | {"builtins", "math", "_operator", "itertools", "functools", "_functools", "collections", "abc",
+TRUSTED = _LIBRARIES | {"builtins", "math", "_operator", "itertools", "functools", "_functools", "collections", "abc",
     "contextlib", "contextvars", "dataclasses", "enum", "copy", "types", "warnings", "weakref", "threading",
     "numpy"}  # fmt: skip
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -127,22 +128,6 @@ class Reads(contextlib.ExitStack):
         if id(value) not in self.reached:
             self.note(None, called, weakref.ref(value))
 
-    def note_all_data(self) -> None:
-        """Take the op to read every attribute and global within its reach, but for code and models."""
-        done = 0
-        get: Getter
-        while done < len(self.log):
-            fresh, done = list(self.log.values())[done:], len(self.log)
-            for *_, holder in fresh:
-                if id(holder) in self.hooked and isinstance(holder, dict):
-                    get, names = named, holder
-                else:
-                    get, names = attribute, getattr(holder, "__dict__", {}) if id(type(holder)) in self.hooked else {}
-                for name, value in list(names.items()):
-                    if not (name.startswith("_") or callable(value) or isinstance(value, types.ModuleType)):
-                        with contextlib.suppress(Stop):
-                            self.note(holder, get, str(name))
-
     def _report(self, handle: Callable[..., None], *args: Any) -> None:
         """Every hook comes through here, so that other threads and the log's own reads are left out."""
         if self.thread == threading.get_ident():
@@ -161,19 +146,19 @@ class Reads(contextlib.ExitStack):
         elif kind is types.BuiltinFunctionType:
             self._refuse_if_impure(value)
         elif kind is types.ModuleType:
-            if not _is_in(_TRUSTED - {"numpy"}, value.__name__):  # numpy leads to numpy.random
+            if not _is_in(TRUSTED - {"numpy"}, value.__name__):  # numpy leads to numpy.random
                 value.__class__ = type("module", (kind,), {})
                 self.callback(setattr, value, "__class__", kind)
                 self._hook_class(type(value))
         elif not is_library_object(value):
-            native = next(filter(_is_native, kind.__mro__))
+            native = native_base(kind)
             self._open_native(value, native)
             if kind is not native:
                 self.root(kind)
                 self._hook_class(kind)
 
     def _refuse_if_impure(self, native: Any) -> None:
-        if _is_in(sys.stdlib_module_names - _TRUSTED, native.__module__):
+        if _is_in(sys.stdlib_module_names - TRUSTED, native.__module__):
             self.stop(f"uses {native.__module__}.{native.__name__}")
 
     def _open_whole(self, value: Any) -> None:
@@ -183,10 +168,10 @@ class Reads(contextlib.ExitStack):
         elif isinstance(value, type):
             if _is_native(value):
                 return self._refuse_if_impure(value)
-            if issubclass(value, enum.Enum) or _is_in(_TRUSTED, value.__module__):
+            if issubclass(value, enum.Enum) or _is_in(TRUSTED, value.__module__):
                 return None
             for base in value.__bases__:
-                if not _is_in(_TRUSTED, base.__module__):
+                if not _is_in(TRUSTED, base.__module__):
                     self.root(base)
         for name, member in list(vars(value).items()):
             is_method = isinstance(value, type) and isinstance(member, types.FunctionType)
@@ -255,7 +240,7 @@ class Reads(contextlib.ExitStack):
         if id(names) in self.hooked:
             return
         self.hooked[id(names)] = names
-        unseen = {name: getattr(builtins, name) for name in ("globals", "open") if name not in names}
+        unseen = {name: getattr(builtins, name) for name in ("globals", "open", "print") if name not in names}
 
         def on_look_up(name: str) -> None:
             if name in unseen:
@@ -294,18 +279,28 @@ class Reads(contextlib.ExitStack):
 
     def _on_call(self, frame: types.FrameType) -> None:
         code = frame.f_code
-        if not _is_in(_TRUSTED, frame.f_globals.get("__name__")) and code not in self.waiting:
+        if code is logging.Logger.isEnabledFor.__code__ or code is logging.Logger.handle.__code__:
+            self._on_logging(frame.f_locals["self"], frame.f_locals.get("level"))
+        if not _is_in(TRUSTED, frame.f_globals.get("__name__")) and code not in self.waiting:
             self._find_kernel(frame)
         while self.waiting.get(code):
             function = self.waiting[code].pop()
             self.called.add(code.co_qualname)
             for index in range(len(function.__closure__ or ())):
                 self.note(function, cell, index)
-            if not _is_in(_TRUSTED, function.__globals__.get("__name__")):
+            if not _is_in(TRUSTED, function.__globals__.get("__name__")):
                 for name in ("__defaults__", "__kwdefaults__"):
                     if getattr(function, name):
                         self.note(function, getattr, name)
                 self._note_names(function, "__globals__")
+
+    def _on_logging(self, logger: logging.Logger, level: int | None) -> None:
+        """The logger is asked about a level, or with None is given a record. One that is off may be turned on later."""
+        if _is_in(TRUSTED, logger.name):
+            return
+        if level is None:
+            self.stop(f"writes to the log {logger.name!r}")
+        self.note(None, called, functools.partial(logger.isEnabledFor, level))
 
     def _find_kernel(self, frame: Any) -> None:
         """Torch calls a function that nothing led to, such as one given to `Library.impl`. Only C++ refers to it."""
@@ -339,6 +334,10 @@ def _is_in(packages: Collection[str], module: str | None) -> bool:
 def _is_native(cls: type) -> bool:
     """Written in C: immutable (`Py_TPFLAGS_IMMUTABLETYPE`), or with a constructor in C."""
     return bool(cls.__flags__ & 1 << 8) or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+
+
+def native_base(cls: type) -> type:
+    return next(filter(_is_native, cls.__mro__))
 
 
 def is_library_object(value: Any) -> bool:

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import cgbackend
 from cgbackend import Batch, Config, PerRequest, PerToken, RequestOffsets, Runner
 from tests.helpers import compiled, counting
+from tests.runner.toy import calls_of
 
 VOCABULARY, WIDTH, BLOCK_SIZE, MAX_BLOCKS, MAX_SEQS = 64, 16, 4, 8, 6
 CONTEXT = None
@@ -42,11 +43,10 @@ class Attention(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.cache, self.calls = None, 0
+        self.cache = None
 
     def forward(self, q, kv):
         context = get_context()
-        self.calls += 1
         self.cache[context.slots] = kv  # a slot of -1 is the spare row at the end
         offsets = torch.arange(BLOCK_SIZE, device=q.device)
         k, v = self.cache[(context.tables[..., None] * BLOCK_SIZE + offsets).flatten(1)].unbind(2)
@@ -171,12 +171,12 @@ def test_the_runner_replaces_capture_code(device, monkeypatch, options, steps):
     plain, engine = Engine(model, device), Engine(model, device)
     wanted = plain.generate(PROMPTS)
     adopt(engine, monkeypatch, **options)
-    before, calls = cgbackend.stats(), engine.model.attentions[0].calls
-    with counting() as counted:
+    before = cgbackend.stats()
+    with counting() as counted, calls_of(Attention.forward) as calls:
         found = engine.generate(PROMPTS)
     assert_same(found, wanted, engine, plain)
     assert counted == steps
-    assert engine.model.attentions[0].calls - calls == len(found) - steps["FULL"]
+    assert len(calls) == (len(found) - steps["FULL"]) * len(model.attentions)
     assert (cgbackend.stats().captures, cgbackend.stats().traces) == (before.captures, before.traces)
 
 

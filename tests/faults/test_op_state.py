@@ -23,6 +23,7 @@ from torch import nn
 
 import cgbackend
 from cgbackend import Batch, PerToken, Runner, split_op
+from cgbackend.graphs import reads
 from tests.faults.twins import Between, Twins, rows
 from tests.helpers import compiled, counting
 
@@ -234,11 +235,55 @@ def test_values_that_the_op_does_not_read_may_change(form, door, script, device)
     assert modes == ["NONE"] + ["FULL"] * 4
 
 
-def test_a_count_stands_still_under_full(door, script, device):
-    names = script(SCALED + "log = [0]\ndef count():\n meta.scale += 1\n log.append((1, 'a'))\n return 2", "count()")
+EFFECTS = {
+    "a count": (SCALED, "meta.scale += 1", "meta.scale - 1"),
+    "a list": ("log = []", "log.append((1, 'a'))", "len(log)"),
+    "a Counter": ("meta = collections.Counter()", "meta['calls'] += 1", "meta['calls']"),
+    "a function's attribute": ("def meta(): pass\nmeta.calls = 0.0", "meta.calls += 0.5", "meta.calls * 2"),
+    "print": ("", "print('called')", "printed().count('called')"),
+    "a logger": ("import logging\nlog = logging.getLogger('engine')", "log.warning('called')", "len(logged)"),
+}
+
+
+@in_turn(EFFECTS)
+def test_a_count_or_a_log_moves_once_a_step(case, form, door, script, device, capsys, caplog):
+    start, effect, count = EFFECTS[case]
+    names = script(f"{start}\ndef effect():\n {effect}\n return 2", "effect()")
+    step = stepper(FORMS[form](names["op"]), door, device)
+    modes = [step(lambda h: h * 2) for _ in range(5)]
+    logged = [record for record in caplog.records if record.name == "engine"]
+    assert eval(count, names | {"printed": lambda: capsys.readouterr().out, "logged": logged}) == 5
+    assert modes == ["NONE"] * 2 + ["PIECEWISE"] * 3
+    assert cgbackend.stats().reasons[UNFOLLOWED]
+
+
+def test_an_op_is_full_until_its_logger_is_turned_on(door, script, device, caplog):
+    names = script("import logging\nlog = logging.getLogger('engine')", "log.debug('called') or 2")
     step = stepper(as_module(names["op"]), door, device)
-    assert [step(lambda h: h * 2) for _ in range(4)] == ["NONE", "FULL", "FULL", "FULL"]
-    assert (names["meta"].scale, names["log"]) == (3, [0, (1, "a"), (1, "a")])
+    assert [step(lambda h: h * 2) for _ in range(3)] == ["NONE", "FULL", "FULL"]
+    with caplog.at_level("DEBUG", "engine"):
+        assert [step(lambda h: h * 2) for _ in range(4)][-1] == "PIECEWISE"
+    assert caplog.messages.count("called") == 4
+
+
+@pytest.mark.parametrize("error", [TimeoutError, RuntimeError, ValueError])
+def test_an_error_from_a_signal_handler_is_not_taken_for_a_change(error, script, device):
+    """A profile function stands in for the handler, so that it strikes while the op's values are being compared."""
+    names = script(SCALED, "meta.scale")
+    step = stepper(as_module(names["op"]), "runner", device)
+    assert [step(names["op"]) for _ in range(2)] == ["NONE", "FULL"]
+
+    def handler(frame, event, detail):
+        if frame.f_code is reads.attribute.__code__:
+            raise error("from the handler")  # which also removes it
+
+    sys.setprofile(handler)
+    try:
+        with pytest.raises(error, match="from the handler"):
+            step(names["op"])
+    finally:
+        sys.setprofile(None)
+    assert step(names["op"]) == "FULL"
 
 
 def test_a_capture_leaves_no_hook_behind(script, device):
@@ -305,6 +350,61 @@ def test_only_a_deferred_write_that_the_op_reads_is_refused(case, form, script):
     assert compiled(names["good"])(torch.zeros(2)).tolist() == [1, 1]
     with pytest.raises(ValueError, match="which a split op reads"):
         compiled(names["bad"])(torch.zeros(2))
+
+
+def run_once(model, door):
+    if door == "runner":
+        return Runner(model, {"compiler": "eager"}, {"x": PerToken(torch.float32)}).run(Batch(2, 1), x=torch.zeros(2))
+    return compiled(model)(torch.zeros(2))
+
+
+# How the script starts, what its op reads once `late` is set, what the model writes, and a write that is harmless.
+LATE_READS = {
+    "an attribute": (SCALED, "meta.scale", "meta.scale = 2", "meta.other = 2"),
+    "a new attribute": (OBJECT, "getattr(meta, 'scale', 1)", "meta.scale = 2", "meta.other = 2"),
+    "a global": ("scale = other = 1", "scale", "global scale; scale = 2", "global other; other = 2"),
+    "a helper's": (SCALED + "def get(): return meta.scale", "get()", "meta.scale = 2", "meta.other = 2"),
+    "a property": (SCALED + "Meta.get = property(lambda m: m.scale)", "meta.get", "meta.scale = 2", "meta.other = 2"),
+    "a dict": ("meta, other = {'a': 1}, {}", "meta['a']", "meta['a'] = 2", "other['a'] = 2"),
+    "a list": ("meta, other = [1], []", "meta[-1]", "meta.append(2)", "other.append(2)"),
+    "a module's": ("", "settings.scale", "settings.scale = 2", "settings.other = 2"),
+    "a computed name": (SCALED + "other = Meta()", "getattr(meta, 'sc' + late)", "meta.scale = 2", "other.scale = 2"),
+}
+
+
+@in_turn(LATE_READS)
+def test_a_deferred_write_is_refused_on_a_branch_that_is_taken_later(case, form, door, script):
+    start, read, write, harmless = LATE_READS[case]
+    names = script(f"{start}\nlate = ''", f"{read} if late else 1")
+    names["declared"] = FORMS[form](names["op"])
+    exec(f"def bad(x):\n {write}\n return declared(x + 1)\ndef good(x):\n {harmless}\n return declared(x + 1)", names)
+    assert run_once(names["good"], door).tolist() == [1, 1]
+    with pytest.raises(ValueError, match="which a split op reads"):
+        run_once(names["bad"], door)
+
+
+# How the script starts, what its op changes, how the model reads that, and how it reads something else.
+CHANGED_FOR_THE_MODEL = {
+    "an attribute": (SCALED + "meta.other = 1", "meta.scale += 1", "meta.scale", "meta.other"),
+    "a module's": ("meta = torch.nn.Identity()\nmeta.n = meta.other = 1", "meta.n += 1", "meta.n", "meta.other"),
+    "a namespace's": ("meta = types.SimpleNamespace(n=1, other=1)", "meta.n += 1", "meta.n", "meta.other"),
+    "a tensor": (OBJECT + "meta.last, meta.other = torch.ones(1), 1", "meta.last = h", "meta.last", "meta.other"),
+    "a global": ("n = other = 1", "global n; n += 1", "n", "other"),
+    "a dict": ("meta = {'n': 1, 'other': 1}", "meta['n'] += 1", "meta['n']", "meta['other']"),
+    "a list": ("log, other = [], [0]", "log.append(0)", "len(log)", "len(other)"),
+}
+
+
+@in_turn(CHANGED_FOR_THE_MODEL)
+def test_the_model_may_not_read_what_its_op_changes(case, form, door, script):
+    start, change, read, harmless = CHANGED_FOR_THE_MODEL[case]
+    names = script(f"{start}\ndef change(h):\n {change}\n return 1", "change(h)")
+    names["declared"] = FORMS[form](names["op"])
+    del names["__name__"]  # or torch 2.11 names these globals as those of the real `__main__`
+    exec(f"def bad(x): return declared(x + 1) * {read}\ndef good(x): return declared(x + 1) * {harmless}", names)
+    with pytest.raises(ValueError, match="which a split op changes"):
+        run_once(names["bad"], door)
+    assert run_once(names["good"], door).tolist() == [1, 1]
 
 
 def test_a_deferred_write_is_refused_behind_a_host_read(script):

@@ -226,7 +226,7 @@ def test_a_split_op_whose_python_carries_state_is_never_full(layer, door, device
     assert cgbackend.stats().reasons[Reason.HIDDEN]
 
 
-def test_a_split_op_may_count_calls_that_it_never_reads(door, device):
+def test_a_split_op_that_counts_its_calls_counts_every_step(door, device):
     counts, log, total = {"calls": 0}, [], 0
 
     class Counting(nn.Module):
@@ -241,7 +241,9 @@ def test_a_split_op_may_count_calls_that_it_never_reads(door, device):
             return h.tanh()
 
     pair = Twins(Between(middle=lambda self, h: self.layer(h), layer=split_op(Counting())), door, "FULL", device)
-    assert pair.steps(3, 3, 3, 3) == ["NONE", "FULL", "FULL", "FULL"]
+    assert pair.steps(3, 3, 3, 3) == ["NONE", "NONE", "PIECEWISE", "PIECEWISE"]
+    assert (pair.model.layer.calls, total, counts["calls"], len(log)) == (4, 8, 8, 8)  # the eager twin adds to these
+    assert cgbackend.stats().reasons[Reason.HIDDEN]
 
 
 def test_a_cache_that_arrives_after_capture_is_written(door, device):

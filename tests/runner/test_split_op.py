@@ -11,9 +11,7 @@ import cgbackend
 from cgbackend import AttentionSupport, CUDAGraphMode, forward_context, registry, split_op
 from cgbackend.reasons import Reason
 from tests.faults.twins import Net, Twins
-from tests.runner.toy import Attention, Pair, Toy, attend, attend_like, decode, new_cache, step
-
-CALLS = []
+from tests.runner.toy import Attention, Pair, Toy, attend, attend_like, calls_of, decode, new_cache, step
 
 
 @pytest.fixture(autouse=True)
@@ -26,12 +24,10 @@ def forget_declarations():
 
 class Opaque(Attention):
     def forward(self, qkv, slots, table, offsets, lens):
-        CALLS.append(id(self))
         return super().forward(qkv, slots, table, offsets, lens)
 
 
 def opaque(qkv, cache, slots, table, offsets, lens):
-    CALLS.append(None)
     return attend(qkv, cache, slots, table, offsets, lens)
 
 
@@ -80,8 +76,9 @@ KINDS = {
 
 def python_calls(pair, batch, tensors):
     """The mode that ran, and how often the Runner ran a split op's Python. The eager copy runs it once a layer."""
-    CALLS.clear()
-    return pair.check(batch, tensors), len(CALLS) - len(pair.model.attention)
+    with calls_of(attend) as calls:
+        mode = pair.check(batch, tensors)
+    return mode, len(calls) - len(pair.model.attention)
 
 
 @pytest.mark.parametrize("kind", KINDS)

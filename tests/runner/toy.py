@@ -1,6 +1,9 @@
 """A model that traces in a moment, and a Runner beside an eager copy of it."""
 
+import contextlib
 import copy
+import inspect
+import sys
 
 import torch
 from torch import nn
@@ -103,3 +106,19 @@ class Pair:
 
     def assert_same_state(self):
         torch.testing.assert_close(self.model.state_dict(), self.eager.state_dict())
+
+
+@contextlib.contextmanager
+def calls_of(function):
+    """Yields a list that gets an item for each call. A split op that counted its own calls would not be FULL."""
+    calls, before, code = [], sys.getprofile(), inspect.unwrap(function).__code__
+
+    def on_event(frame, event, detail):
+        if event == "call" and frame.f_code is code:
+            calls.append(None)
+
+    sys.setprofile(on_event)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(before)
