@@ -17,7 +17,7 @@ from cgbackend.dispatch import Batch, Dispatcher, Plan
 from cgbackend.dispatch.rules import FULL, NONE
 from cgbackend.dispatch.sizes import pad_tokens
 from cgbackend.graphs.executor import Executor, Route, Step, routes_from
-from cgbackend.graphs.op_state import stale_read
+from cgbackend.graphs.op_state import stale_read, stale_read_in_whole
 from cgbackend.graphs.variants import Padding
 from cgbackend.modes import CUDAGraphMode
 from cgbackend.passes.axes import find_token_axes
@@ -135,6 +135,7 @@ class DropIn(_torch.SerializableCallable):
         return cls(*pickling.loads_standalone(data))
 
 
+@signals.passing_on_errors
 def compile_graph(gm: fx.GraphModule, example_inputs: Sequence[Any], config: Config) -> Callable[..., Any]:
     """For a graph that Dynamo will call."""
     error = functools.partial(_torch.passed_on_by_dynamo, strict.StrictError)
@@ -146,7 +147,7 @@ def compile_graph(gm: fx.GraphModule, example_inputs: Sequence[Any], config: Con
         with progress.doing("Tracing the model"):
             trace = lower(gm, example_inputs, config.splitting_ops)
     except Unsupported as unsupported:
-        return Whole(gm, example_inputs, config, unsupported)
+        return stale_read_in_whole(gm) or Whole(gm, example_inputs, config, unsupported)
     return stale_read(trace) or DropIn(trace, config, "a graph" if code is None else code.co_qualname)
 
 
@@ -256,7 +257,6 @@ class TracedCalls:
         hit = self.table.find(last.names, None, checked)
         return hit and Found(last.names, hit)
 
-    @signals.passing_on_errors
     def _add(self, names: Names) -> Hit | Reason:
         try:
             return self.table.add(names)

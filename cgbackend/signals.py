@@ -6,6 +6,8 @@ Tracing, compiling and capturing take any Exception for a failure of their own, 
 import functools
 import signal
 import threading
+import traceback
+import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -52,3 +54,18 @@ def passing_on_errors(function: Callable[P, T]) -> Callable[P, T]:
                 raise errors[0] from None
 
     return wrapper
+
+
+def is_from_handler(error: BaseException) -> bool:
+    """For an `except` in code that must be fast, and calls none that would swallow the error first.
+
+    Python calls a handler with the frame that it interrupts. No other function gets its caller's frame that way.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(map(_is_handler, frames[1:]))
+
+
+def _is_handler(frame: types.FrameType) -> bool:
+    values = list(frame.f_locals.values())
+    values += [item for value in values if type(value) is tuple for item in value]  # as in `lambda *_: ...`
+    return frame.f_back is not None and any(value is frame.f_back for value in values)

@@ -9,6 +9,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from cgbackend import signals
+
 OLDEST_CAPABILITY = (7, 0)
 """Inductor's limit too. Triton itself checks none, and for a GPU that lacks an instruction LLVM aborts the process."""
 
@@ -42,11 +44,9 @@ def launching(op: str, tensor: Tensor) -> Iterator[None]:
     try:
         _start_triton(tensor.device)
     except Exception as error:
-        try:
-            _start_triton(tensor.device)
-        except Exception:
-            raise CannotBuild(op, tensor.device, error) from error
-        raise  # Triton is not its cause, so a signal handler is
+        if signals.is_from_handler(error):
+            raise
+        raise CannotBuild(op, tensor.device, error) from error
     from triton import TritonError
 
     try:

@@ -121,7 +121,7 @@ def _is_restored(variable: Any, stores: dict[str, Any] | None) -> bool:
 
     def is_as_before(name: str, value: Any) -> bool:
         was_read_there = getattr(value.source, "name", None) in (f"{owner}.{name}", f"{owner}.__dict__[{name!r}]")
-        return was_read_there or (type(value).__name__ == "ConstantVariable" and value.value is before[name])
+        return was_read_there or vars(value.unwrap()).get("value", before) is before[name]
 
     return all(name in before and is_as_before(name, value) for name, value in stores.items())
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from cgbackend import _torch, registry
+from cgbackend import _torch, registry, signals
 from cgbackend.context import CURRENT, ForwardContext
 from cgbackend.graphs import reads
 from cgbackend.graphs.reach import Reach
@@ -186,12 +186,10 @@ class Watch:
             return False
         try:
             values = self._read()
-        except _PATH_IS_GONE:
-            try:
-                self._read()
-            except _PATH_IS_GONE:
-                return True
-            raise  # the reads are not its cause, so a signal handler is
+        except _PATH_IS_GONE as error:
+            if signals.is_from_handler(error):
+                raise
+            return True
         # An op may compare with `is`, so one object must still be one, and two must still be two.
         if values is None or any(values[a] is not values[b] for a, b in self.twins):
             return True
@@ -255,6 +253,14 @@ def stale_read(trace: Trace) -> Callable[..., Any] | None:
         if changed := shared.get(_place(read, owners)):
             return functools.partial(_refuse_read, changed)
     return None
+
+
+def stale_read_in_whole(gm: fx.GraphModule) -> Callable[..., Any] | None:
+    """The same for a graph that has no Trace, and so cannot be rehearsed."""
+    names = {str(node.args[0]) for node in gm.graph.nodes if node.target is registry.call_split_op}
+    reach = Reach([registry.SPLIT_OPS[name].target() for name in names])
+    written = (label for place, label in _torch.deferred_writes().items() if reach.includes(*place))
+    return next((functools.partial(_refuse_write, label) for label in written), None) if names else None
 
 
 def _place(read: Read, owners: Mapping[int, Any]) -> tuple[int, str | None]:

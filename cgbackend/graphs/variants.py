@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch.nn import Parameter
 
-from cgbackend import _torch, counters
+from cgbackend import _torch, counters, signals
 from cgbackend.config import Config
 from cgbackend.graphs import cache
 from cgbackend.modes import CUDAGraphMode
@@ -79,6 +79,7 @@ class Variants:
         shared = (group for group in groups.values() if len(group) > 1)
         return tuple(tuple(group) for group in shared if any(index in self.written for index in group))
 
+    @signals.passing_on_errors
     def _variant(self, mode: CUDAGraphMode, whole: bool, overlaps: Overlaps) -> Variant:
         if (whole, overlaps) not in self.programs:
             self.programs[whole, overlaps] = self._program(whole, overlaps)

@@ -3,17 +3,16 @@
 import ctypes
 import platform
 import tempfile
-import threading
 from pathlib import Path
 
-from cgbackend import _torch, counters, progress
+from cgbackend import _torch, counters, forking, progress, signals
 from cgbackend.disk.folder import Folder
 
 _SOURCES = sorted(path for pattern in ("*.cpp", "*.h") for path in Path(__file__).parent.glob(pattern))
 _FOR_THIS_CPU = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _FLAGS = ("-std=c++20", "-O2", _FOR_THIS_CPU, "-ffp-contract=fast")
 """The kernels' `exp` rounds by adding and subtracting a constant, so no flag may let the compiler reorder sums."""
-_LOCK = threading.Lock()
+_LOCK = forking.new_lock()
 _library: ctypes.CDLL | None = None
 _contents: bytes | None = None
 _tried: set[str | None] = set()
@@ -29,6 +28,7 @@ def load(cache_dir: str | None = None) -> ctypes.CDLL | None:
     return _library
 
 
+@signals.passing_on_errors
 def _load_and_keep(cache_dir: str | None) -> None:
     global _library, _contents
     folders = [Folder(root, "native", _FLAGS) for root in (cache_dir, _torch.inductor_cache_folder()) if root]

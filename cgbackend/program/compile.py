@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cgbackend import _torch, collector, counters, progress, strict
+from cgbackend import _torch, collector, counters, progress, signals, strict
 from cgbackend.config import Config
 from cgbackend.disk.folder import Folder
 from cgbackend.passes.pieces import Piece
@@ -84,6 +84,7 @@ class Code:
         owners = [storage if fresh else None for storage, fresh in zip(piece.storages, piece.fresh, strict=True)]
         return functools.partial(call_keeping_apart, function, fresh_groups(owners), *values)
 
+    @signals.passing_on_errors
     def _compile(
         self, fixed: dict[Any, int], hints: list[int], folder: Folder | None
     ) -> tuple[Function, Callable[..., bool]]:

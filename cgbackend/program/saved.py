@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from cgbackend import _torch, counters
+from cgbackend import _torch, counters, signals
 from cgbackend.disk.describe import NotPortable, check_targets, describe_target
 from cgbackend.disk.folder import Folder, describe_device, digest
 from cgbackend.passes.pieces import Piece
@@ -32,6 +32,7 @@ def folder_for(cache_dir: str | None, piece: Piece, settings: Any) -> Folder | N
     return Folder(cache_dir, "pieces", (key, devices, settings, inductor))
 
 
+@signals.passing_on_errors
 def load(folder: Folder) -> list[Compiled]:
     found = []
     for data in filter(None, map(folder.read, folder.names())):
@@ -43,6 +44,7 @@ def load(folder: Folder) -> list[Compiled]:
     return found
 
 
+@signals.passing_on_errors
 def save(folder: Folder, function: Callable[..., Any], condition: str) -> None:
     try:
         contents = pickle.dumps((_torch.dumps_compiled(function), condition))

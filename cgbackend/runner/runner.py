@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cgbackend import _torch, collector, counters, registry, scope, strict
+from cgbackend import _torch, collector, counters, forking, registry, scope, strict
 from cgbackend.config import Config, flag
 from cgbackend.context import CURRENT, ForwardContext
 from cgbackend.dispatch import Batch, Dispatcher, Plan, agree
@@ -85,7 +84,7 @@ class Runner:
         self._staging = Staging(inputs or {}, self.config, self._device)
         self._frontend = Frontend(model, self.config, self._staging)
         self._table = Table(self._frontend)
-        self._lock = threading.RLock()
+        self._lock = forking.new_lock()
         self._verdicts: dict[Hashable, Verdict] = {}
         self._dispatcher: Dispatcher | None = None
         self._plans: dict[Batch, Plan] = {}

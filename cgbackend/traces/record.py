@@ -12,7 +12,7 @@ from torch import fx
 from cgbackend import _torch, collector, counters, progress
 from cgbackend._torch import Check, Compare
 from cgbackend.config import Config
-from cgbackend.graphs.op_state import stale_read
+from cgbackend.graphs.op_state import stale_read, stale_read_in_whole
 from cgbackend.passes.probe import Unsupported
 from cgbackend.passes.trace import Kind, Trace, facts
 from cgbackend.program.whole import Whole
@@ -83,6 +83,8 @@ def make_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any])
         try:
             trace = frontend.lower(gm, example_inputs)
         except Unsupported as unsupported:
+            if refuse := stale_read_in_whole(gm):
+                refuse()
             return Whole(gm, example_inputs, frontend.config, unsupported)
         if refuse := stale_read(trace):
             refuse()

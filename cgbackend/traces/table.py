@@ -9,12 +9,11 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from cgbackend import _torch, counters, strict
+from cgbackend import _torch, counters, signals, strict
 from cgbackend.passes.trace import short_name
 from cgbackend.program.schedule import picker
 from cgbackend.program.whole import Whole
 from cgbackend.reasons import Reason
-from cgbackend.traces.interrupts import is_from_signal_handler
 from cgbackend.traces.record import Frontend, Record, make_record
 from cgbackend.traces.saved import SavedTraces
 from cgbackend.traces.script import Script
@@ -46,7 +45,7 @@ class Checks:
             same = values == self.values and all(map(operator.is_, objects, map(operator.call, self.objects)))
             return inputs if same and self.tensors_match(*tensors) else None
         except Exception as error:  # a path that no longer leads anywhere, or to something that cannot be compared
-            if is_from_signal_handler(error):
+            if signals.is_from_handler(error):
                 raise
             return None
 
@@ -56,7 +55,7 @@ class Checks:
             pairs = zip(self.script.values, self.read(names)[0], self.values, strict=True)
             return [text for text, found, wanted in pairs if found != wanted]
         except Exception as error:
-            if is_from_signal_handler(error):
+            if signals.is_from_handler(error):
                 raise
             return None
 
@@ -83,7 +82,7 @@ class Checks:
                 elif not _fits(tensor.stride(), layout[1]):
                     found.append(f"`{text}` has strides {list(tensor.stride())}")
         except Exception as error:
-            if is_from_signal_handler(error):
+            if signals.is_from_handler(error):
                 raise
             return None
         return [re.sub(r"\bstep\[1\]\['(\w+)'\]", r"\1", short_name(text)) for text in found]
@@ -181,6 +180,7 @@ class Table:
         step, model = traced.step.match(names), traced.weights.match(names)
         return None if step is None or model is None else _hit(traced, step + model)
 
+    @signals.passing_on_errors
     def add(self, names: Names, key: Hashable = None) -> Hit | Reason:
         """After a miss: load the trace or make it. Returns the reason if the call must do without one.
 

@@ -413,3 +413,18 @@ def test_a_deferred_write_is_refused_behind_a_host_read(script):
     exec("def model(x):\n meta.scale = 2\n return declared(x + 1)", names)
     with pytest.raises(ValueError, match="which a split op reads"):
         compiled(names["model"])(torch.zeros(2))
+
+
+def test_a_deferred_write_is_refused_in_a_graph_that_cannot_be_cut():
+    state = {"scale": 1.0}
+
+    @cgbackend.split_op
+    def scaled(x):
+        return x * state["scale"]
+
+    def model(x):
+        state["scale"] = 2.0
+        return scaled(x) + torch.vmap(torch.sum)(x)[:, None]
+
+    with pytest.raises(ValueError, match="only after the op has run"):
+        compiled(model)(torch.ones(3, 4))
