@@ -7,16 +7,18 @@ import torch
 from bench.harness import Contender, check, results_of, seconds
 from bench.workloads import CONTEXT, forward, smol, static_cache, static_decode, tokens
 from cgbackend import Config, Runner, stats
-from cgbackend.dropin import Frontend, TracedCalls
+from cgbackend.dropin.graph import DropInFrontend, backend_for
 from cgbackend.integrations.paged import PagedModel
 from cgbackend.integrations.transformers import enable
+from cgbackend.traces.calls import TracedCalls
 from tests.precision import in_float64
 
 
 def through_the_table(model, cache_dir):
     """`static_decode` on the route that `enable` takes."""
     (cache, rewind), ids = static_cache(model, 1, 256), tokens(model, 1, 1)
-    traced = TracedCalls(model, Frontend(Config(cache_dir=cache_dir)))
+    config = Config(cache_dir=cache_dir)
+    traced = TracedCalls(model, DropInFrontend(config), backend_for(config))
     return Contender(lambda: traced(forward, (), {"model": model, "ids": ids, "cache": cache}), rewind)
 
 

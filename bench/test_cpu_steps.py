@@ -17,7 +17,9 @@ from bench.workloads import (
     thin,
     tokens,
 )
-from cgbackend import Batch, Config, PerToken, Runner, native, registry
+from cgbackend import Batch, Config, PerToken, Runner
+from cgbackend.kernels.cpu import native
+from cgbackend.ops import registry
 from tests.precision import in_float64
 
 OURS = ("cgbackend, no rewrites", "cgbackend")

@@ -18,7 +18,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import cgbackend
-from cgbackend.integrations.transformers import enable, warm_up
 
 MAX_BODY_BYTES = 2**20
 DEFAULT_NEW_TOKENS = 32
@@ -33,8 +32,8 @@ class Service(ThreadingHTTPServer):
         self.model, self.tokenizer, self.max_length = model, tokenizer, max_length
         self.workers = ThreadPoolExecutor(workers)
         super().__init__(("127.0.0.1", port), Handler)  # before the warm-up, in case the port is taken
-        enable(model, strict=True, **options)
-        warm_up(model, max_batch_size=1, max_length=max_length, threads=workers, do_sample=False)
+        cgbackend.enable(model, strict=True, **options)
+        cgbackend.warm_up(model, max_batch_size=1, max_length=max_length, threads=workers, do_sample=False)
 
     def read_request(self, body: bytes) -> tuple[list[int], int]:
         """The prompt's tokens, and the most to add. Raises ValueError for anything that the warm-up did not cover."""

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from cgbackend import native
 from cgbackend.kernels.checks import FLOAT_DTYPES, MAX_HEAD_SIZE, expect, expect_cuda_heads, expect_groups
+from cgbackend.kernels.cpu import native
 from cgbackend.kernels.launch import launched
-from cgbackend.registry import define_kernel
+from cgbackend.ops.registry import define_kernel
 
 BLOCK = 32
 """Extents are whole blocks, so that the PyTorch form, which builds code for each new length, meets few lengths."""

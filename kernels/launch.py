@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from cgbackend import signals
+from cgbackend.scope import signals
 
 OLDEST_CAPABILITY = (7, 0)
 """Inductor's limit too. Triton itself checks none, and for a GPU that lacks an instruction LLVM aborts the process."""
@@ -56,7 +56,7 @@ def launching(op: str, tensor: Tensor) -> Iterator[None]:
         raise CannotBuild(op, tensor.device, error) from error
 
 
-_MODULES = {"mask_extent": "decode_triton", "decode_attention": "decode_triton", "linears": "linears_triton"}
+_MODULES = {"mask_extent": "decode", "decode_attention": "decode", "linears": "linears"}
 _WITHOUT_TRITON: set[torch.device] = set()
 """Devices on which a kernel failed to build. A failed build can take seconds, so it is not tried again."""
 
@@ -70,7 +70,7 @@ def launched(op: str, tensor: Tensor, launch: Callable[[ModuleType], None]) -> b
         return False
     try:
         with launching(op, tensor):
-            launch(importlib.import_module(f"cgbackend.kernels.{_MODULES[op]}"))
+            launch(importlib.import_module(f"cgbackend.kernels.cuda.{_MODULES[op]}"))
     except CannotBuild as error:
         message = f"cgbackend decodes with PyTorch's ops, whose attention reads the whole cache. {error}"
         warnings.warn(message, stacklevel=2)

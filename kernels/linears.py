@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cgbackend import native
+from cgbackend.kernels.cpu import native
 from cgbackend.kernels.launch import launched
-from cgbackend.registry import define_kernel
+from cgbackend.ops.registry import define_kernel
 
 MOST_WEIGHTS = 3
 CUDA_ROWS = 16

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cgbackend.kernels.checks import FLOAT_DTYPES, expect, expect_cuda_heads
 from cgbackend.kernels.launch import launching
-from cgbackend.registry import define_kernel
+from cgbackend.ops.registry import define_kernel
 
 
 def _attention_output(outs: Tensor, lses: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def _attention_cuda(outs: Tensor, lses: Tensor) -> Tensor:
     out = _attention_output(outs, lses)
     expect_cuda_heads("outs", outs)
     with launching("merge_attention", outs):
-        from cgbackend.kernels import merge_triton
+        from cgbackend.kernels.cuda import merge as merge_triton
 
         merge_triton.attention(out, None, outs, lses)
     return out
@@ -59,7 +59,7 @@ def _embeddings_plain(embeds: Tensor, multimodal: Tensor, mask: Tensor) -> Tenso
 def _embeddings_cuda(embeds: Tensor, multimodal: Tensor, mask: Tensor) -> Tensor:
     out = _embeddings_output(embeds, multimodal, mask)
     with launching("merge_embeddings", embeds):
-        from cgbackend.kernels import merge_triton
+        from cgbackend.kernels.cuda import merge as merge_triton
 
         merge_triton.embeddings(out, embeds, multimodal, mask)
     return out

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cgbackend import _torch, native
+from cgbackend import _torch
 from cgbackend.config import flag
 from cgbackend.kernels import paged_torch
 from cgbackend.kernels.checks import (
@@ -19,8 +19,9 @@ from cgbackend.kernels.checks import (
     expect_groups,
     expect_shard,
 )
+from cgbackend.kernels.cpu import native
 from cgbackend.kernels.launch import launching
-from cgbackend.registry import define_kernel
+from cgbackend.ops.registry import define_kernel
 
 FEW_QUERIES = 16
 """With more rows than this for each request, the matrix products of SDPA beat the C++ kernel."""
@@ -60,7 +61,7 @@ def _write_cuda(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: T
     if _is_copy_within(k, v, k_cache, v_cache):
         k, v = k.clone(), v.clone()
     with launching("write_kv", k):
-        from cgbackend.kernels import paged_triton
+        from cgbackend.kernels.cuda import paged as paged_triton
 
         paged_triton.write(k, v, k_cache, v_cache, slots)
 
@@ -129,7 +130,7 @@ def _attention_cuda(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     out, lse = _attention_outputs(q, *args)
     expect_cuda_heads("q", q)
     with launching("paged_attention", q):
-        from cgbackend.kernels import paged_triton
+        from cgbackend.kernels.cuda import paged as paged_triton
 
         paged_triton.attend(out, lse, q, *args)
     return out, lse

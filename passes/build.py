@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from cgbackend import _torch, registry
+from cgbackend import _torch
+from cgbackend.ops import registry
 from cgbackend.passes.probe import Call, Probe, Value
 from cgbackend.passes.shapes import Spec
 from cgbackend.passes.trace import Facts, Kind, Trace, facts

@@ -10,7 +10,9 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from cgbackend import _torch, registry, sources
+from cgbackend import _torch
+from cgbackend.ops import registry
+from cgbackend.ops.registry import OpInfo
 from cgbackend.passes.floats import replace_floats
 from cgbackend.passes.host_scalars import move_host_scalars
 from cgbackend.passes.operators import mend_operators
@@ -18,8 +20,8 @@ from cgbackend.passes.probe import SDPA, Probe, Unsupported, call_target, probe
 from cgbackend.passes.shapes import Size, Spec, Sym, plain, python_text, substitute, symbols_in
 from cgbackend.passes.subclasses import open_subclasses
 from cgbackend.passes.trace import Facts, Input, Kind, Trace, View, describe, facts, leaves, short_name, update
-from cgbackend.reasons import Reason
-from cgbackend.registry import OpInfo
+from cgbackend.scope import sources
+from cgbackend.scope.reasons import Reason
 
 FLEX = "flex_attention"
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -8,11 +8,11 @@ import sympy
 import torch
 from torch import fx
 
+from cgbackend.ops.registry import is_random
 from cgbackend.passes import padding_rules as rules
 from cgbackend.passes.probe import Call, Probe, Value
 from cgbackend.passes.shapes import Size, Sym, product, quotient, symbols_in
 from cgbackend.passes.trace import Kind, Trace, facts, leaves, node_symbols
-from cgbackend.registry import is_random
 
 MIXES = "it mixes rows along a token axis"
 SIZE_AS_VALUE = "it uses the token count as a value"
@@ -47,8 +47,8 @@ class Proof:
     """Lookups of each request's last token. They are safe only after `last_tokens.wrap_last_tokens`."""
 
 
-class _Unsafe(Exception):
-    pass
+Why = str
+"""The reason that a node is unsafe. The functions that judge one return it in place of layouts."""
 
 
 def prove(
@@ -78,10 +78,7 @@ def prove(
             picked = _picked_by(node, step_inputs, tokens, written, returned) if tokens is not None else None
             key = (node if foreign else about.probe or node, about.kind, given, picked is not None)
             if key not in judged:
-                try:
-                    judged[key] = _judge(node, given, padded, tokens if picked is not None else None)
-                except _Unsafe as error:
-                    judged[key] = str(error)
+                judged[key] = _judge(node, given, padded, tokens if picked is not None else None)
             verdict = judged[key]
             if isinstance(verdict, str):
                 proof.unsafe[node] = verdict
@@ -179,25 +176,27 @@ def _count(size: Size, divisor: Size, padded: frozenset[sympy.Symbol]) -> Size |
 
 def _judge(
     node: fx.Node, given: Sequence[Layout | None], padded: frozenset[sympy.Symbol], pickable: sympy.Symbol | None
-) -> Sequence[Layout | None]:
+) -> Sequence[Layout | None] | Why:
     about = facts(node)
     known = [layout for layout in given if layout is not None]
     if len(known) < len(given):
-        raise _Unsafe(IRREGULAR)
+        return IRREGULAR
     if about.kind is Kind.DECLARED:
         if about.info is None or not about.info.filler_safe:
-            raise _Unsafe(NOT_FILLER_SAFE)
+            return NOT_FILLER_SAFE
         return _declared_results(node, known, padded)
     if about.kind is Kind.UNDECLARED:
-        raise _Unsafe(NOT_FILLER_SAFE)
+        return NOT_FILLER_SAFE
     if about.probe is None or about.probe.reads_host or len(given) < len(node.all_input_nodes):
-        raise _Unsafe(NO_RULE)
+        return NO_RULE
     if not about.probe.calls and any(isinstance(leaf, Sym) for leaf in leaves(node)) and about.root is node:
-        raise _Unsafe(SIZE_AS_VALUE)
+        return SIZE_AS_VALUE
     return judge_calls(about.probe, known, padded, pickable)
 
 
-def _declared_results(node: fx.Node, given: Sequence[Layout], padded: frozenset[sympy.Symbol]) -> list[Layout | None]:
+def _declared_results(
+    node: fx.Node, given: Sequence[Layout], padded: frozenset[sympy.Symbol]
+) -> list[Layout | None] | Why:
     """An axis of a declared op's result is read like the operand's axis of the same length."""
     specs = [spec for arg in node.all_input_nodes if (spec := facts(arg).spec) is not None]
     seen = {
@@ -211,27 +210,32 @@ def _declared_results(node: fx.Node, given: Sequence[Layout], padded: frozenset[
     results: list[Layout | None] = []
     for spec in (facts(item).spec if item else None for item in nodes):
         if spec and any(size not in seen and padded.intersection(symbols_in([size])) for size in spec.shape):
-            raise _Unsafe(IRREGULAR)
+            return IRREGULAR
         results.append(tuple(map(seen.get, spec.shape)) if spec else None)
     return results
 
 
 def judge_calls(
     probe: Probe, given: Sequence[Layout], padded: frozenset[sympy.Symbol], pickable: sympy.Symbol | None = None
-) -> list[Layout | None]:
+) -> list[Layout | None] | Why:
     layouts = dict(enumerate(given))
     for call in probe.calls:
         for value in rules.tensors(call):
             layouts.setdefault(value.id, (None,) * len(value.shape))  # a constant
-        for output, layout in zip(call.outputs, _judge_call(call, layouts, padded, pickable), strict=True):
+        judged = _judge_call(call, layouts, padded, pickable)
+        if isinstance(judged, Why):
+            return judged
+        for output, layout in zip(call.outputs, judged, strict=True):
+            if isinstance(layout, Why):
+                return layout
             if layouts.setdefault(output.id, layout) != layout:
-                raise _Unsafe(MIXES)
+                return MIXES
     return [layouts.get(result.id) if result else None for result in probe.results]
 
 
 def _judge_call(
     call: Call, layouts: dict[int, Layout], padded: frozenset[sympy.Symbol], pickable: sympy.Symbol | None
-) -> list[Layout]:
+) -> Sequence[Layout | Why] | Why:
     operands = rules.tensors(call)
     sized = {
         name
@@ -243,9 +247,9 @@ def _judge_call(
     if not sized and padded.isdisjoint(symbols_in(shapes)):
         return [(None,) * len(output.shape) for output in call.outputs]
     if is_random(call.op, call.args):
-        raise _Unsafe(RANDOM)
+        return RANDOM
     if not sized <= rules.SIZE_ARGUMENTS or (sized and call.name == "aten::arange"):
-        raise _Unsafe(SIZE_AS_VALUE)
+        return SIZE_AS_VALUE
     if not call.outputs and "assert" in call.name and "metadata" in call.name:
         return []
     if call.name in rules.RESHAPES:
@@ -254,11 +258,11 @@ def _judge_call(
         return [_rechunk(operands[0], layouts[operands[0].id], call.outputs[0], padded)]
     rule = rules.rule_for(call.op, call.name)
     if rule is None or not call.outputs:
-        raise _Unsafe(NO_RULE)
+        return NO_RULE
     if call.name == "aten::slice":
         rows = layouts[operands[0].id][call.args["dim"]]
         if rows is None and sized:
-            raise _Unsafe(SIZE_AS_VALUE)
+            return SIZE_AS_VALUE
         drops_one = call.args["start"] == 1 or call.args["end"] == -1
         if rows is not None and rows.extra and drops_one and call.outputs[0].shape == (rows.symbol,):
             return [(Rows(rows.symbol),)]
@@ -278,26 +282,26 @@ def _judge_call(
 
 def _follow(
     wiring: rules.Wiring, layouts: dict[int, Layout], output: Value, padded: frozenset[sympy.Symbol], repeats: bool
-) -> Layout:
+) -> Layout | Why:
     result: list[Rows | None] = [None] * len(output.shape)
     fallback = _default(output.shape, padded)
     if fallback is None:
-        raise _Unsafe(MIXES if wiring else IRREGULAR)
+        return MIXES if wiring else IRREGULAR
     for value, dims in wiring:
         for rows, size, to in zip(layouts[value.id], value.shape, dims, strict=True):
             if rows is None:
                 if to is not None and fallback[to] is not None and size != 1:
-                    raise _Unsafe(MIXES)
+                    return MIXES
             elif to is None or output.shape[to] != size or result[to] not in (None, rows):
-                raise _Unsafe(MIXES)
+                return MIXES
             else:
                 result[to] = rows
     if not repeats and any(wanted and not rows for wanted, rows in zip(fallback, result, strict=True)):
-        raise _Unsafe(MIXES)
+        return MIXES
     return tuple(rows or wanted for rows, wanted in zip(result, fallback, strict=True))
 
 
-def _reshape(value: Value, layout: Layout, output: Value, padded: frozenset[sympy.Symbol]) -> Layout:
+def _reshape(value: Value, layout: Layout, output: Value, padded: frozenset[sympy.Symbol]) -> Layout | Why:
     """A row keeps its distance from the next, counted in elements. Find the result's axis with that step."""
     result: list[Rows | None] = [None] * len(output.shape)
     # A view as another dtype, or of complex numbers as pairs, scales that distance.
@@ -312,15 +316,15 @@ def _reshape(value: Value, layout: Layout, output: Value, padded: frozenset[symp
                 result[to] = Rows(rows.symbol, inner, rows.extra)
                 break
         else:
-            raise _Unsafe(MIXES)
+            return MIXES
     wanted = _default(output.shape, padded)
     if wanted is None or [rows is None for rows in wanted] != [rows is None for rows in result]:
-        raise _Unsafe(MIXES)
+        return MIXES
     return tuple(result)
 
 
-def _rechunk(value: Value, layout: Layout, output: Value, padded: frozenset[sympy.Symbol]) -> Layout:
+def _rechunk(value: Value, layout: Layout, output: Value, padded: frozenset[sympy.Symbol]) -> Layout | Why:
     rows = layout[0]
     if rows is not None and _count(output.shape[0], rows.symbol * rows.inner, padded) is None:
-        raise _Unsafe(MIXES)
+        return MIXES
     return layout

@@ -24,7 +24,7 @@ class Ref:
 
 
 @dataclass(frozen=True)
-class Step:
+class Instruction:
     op: str
     target: Any
     scope: tuple[tuple[Any, ...], ...]
@@ -40,7 +40,7 @@ class Piece:
 
     symbols: tuple[sympy.Symbol, ...]
     inputs: tuple[Spec | None, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     outputs: tuple[Ref, ...]
     storages: tuple[int, ...]
     """For each output, the position of the first output that shares its memory."""
@@ -145,9 +145,9 @@ def make_piece(
         args = fx.node.map_aggregate((node.args, node.kwargs), canonical)
         if node.op == "get_attr":
             body = trace.modules[str(node.target)]
-            steps.append(Step(node.op, None, (), _body_text(body), args, body))
+            steps.append(Instruction(node.op, None, (), _body_text(body), args, body))
         else:
-            steps.append(Step(node.op, node.target, facts(node).scope, repr(args), args))
+            steps.append(Instruction(node.op, node.target, facts(node).scope, repr(args), args))
     roots = [facts(node).root for node in outputs]
     piece = Piece(
         symbols=tuple(names.values()),

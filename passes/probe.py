@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, fx
 
 from cgbackend import _torch
+from cgbackend.ops.registry import is_random, reads_host
 from cgbackend.passes.shapes import Size, Sym
-from cgbackend.reasons import Reason
-from cgbackend.registry import is_random, reads_host
+from cgbackend.scope.reasons import Reason
 
 SDPA = "aten::scaled_dot_product_attention"
 _KEPT_WHOLE = {SDPA, "aten::linear", "aten::matmul", "aten::rms_norm"}

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from cgbackend import _torch, registry
+from cgbackend import _torch
+from cgbackend.ops import registry
 from cgbackend.passes.probe import Unsupported, call_target
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 
 
 class Opened(NamedTuple):

@@ -11,9 +11,9 @@ import sympy
 import torch
 from torch import fx
 
+from cgbackend.ops.registry import OpInfo
 from cgbackend.passes.probe import Probe
 from cgbackend.passes.shapes import Size, Spec, Sym, symbols_in
-from cgbackend.registry import OpInfo
 
 
 class Kind(enum.Enum):

@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -5,8 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import cgbackend
-from cgbackend.reasons import Reason
-from cgbackend.replay.cpu import CPUEngine
+from cgbackend.engines.cpu import CPUEngine
+from cgbackend.scope.reasons import Reason
 from tests import simgpu
 
 # pytest gives handlers to loggers that do not propagate, and torch takes a handler here as a request for costly traces.
@@ -43,3 +44,9 @@ def fresh_start(request, monkeypatch):
         yield
     # A piece that fails to compile still gives right values, so no other check would notice.
     assert Reason.COMPILE_FAILED not in cgbackend.stats().reasons
+
+
+def pytest_collection_finish():
+    """Or each full collection would walk through all of torch and transformers, which takes half a second."""
+    gc.collect()
+    gc.freeze()

@@ -6,6 +6,7 @@ from collections import Counter
 import torch
 
 import cgbackend
+from cgbackend.session import PROCESS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 SMOL_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +41,16 @@ def save_tiny_model(folder, **changes):
 def compiled(fn, dynamic=None, **options):
     """`fn` on our backend, without code generation unless asked."""
     return torch.compile(fn, backend="cgbackend", dynamic=dynamic, options={"compiler": "eager"} | options)
+
+
+def executors():
+    """Those that have run since the last reset, oldest first."""
+    return list(PROCESS.counted(None).executors)
+
+
+def details():
+    """The particulars of each reason."""
+    return PROCESS.counted(None).details
 
 
 @contextlib.contextmanager

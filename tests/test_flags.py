@@ -6,13 +6,14 @@ import torch
 from torch import nn
 
 import cgbackend
-from cgbackend import Batch, Config, Dispatcher, PerToken, Runner, registry, split_op
+from cgbackend import Batch, Config, Dispatcher, PerToken, Runner, split_op
+from cgbackend.ops import registry
 
 
 def declared(name):
     def read(value):
         op = split_op(lambda x: x, **{name: value})
-        return getattr(registry.SPLIT_OPS[cgbackend.split.split_op_key(op)].info, name)
+        return getattr(registry.SPLIT_OPS[cgbackend.ops.split.split_op_key(op)].info, name)
 
     return read
 

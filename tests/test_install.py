@@ -19,7 +19,7 @@ fast = torch.compile(model, backend="cgbackend", options={"compiler": "eager"})
 with torch.no_grad():
     for _ in range(2):
         torch.testing.assert_close(fast(x), model(x))
-assert sys.modules["cgbackend.native"].load() is not None  # so its sources were installed
+assert sys.modules["cgbackend.kernels.cpu.native"].load() is not None  # so its sources were installed
 print(sys.modules["cgbackend"].stats().steps["PIECEWISE"])
 for name in ("cgbackend", "cgbackend.passes.lower", "cgbackend.kernels.paged"):
     print(sys.modules[name].__file__)
@@ -32,15 +32,19 @@ def run(*command, **options):
     return done.stdout
 
 
+def copy_source(source):
+    for folder in ("cgbackend", "passes", "kernels"):
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, source)
+
+
 @pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def site(request, tmp_path_factory):
     """A folder with the package installed in it, and no source to fall back on."""
     route, tmp_path = request.param, tmp_path_factory.mktemp("install")
     source, site, pip = tmp_path / "source", tmp_path / "site", (sys.executable, "-m", "pip", "-q")
-    for folder in ("cgbackend", "passes", "kernels"):
-        shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / file, source)
+    copy_source(source)
     if route == "wheel":
         run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
         (requirement,) = tmp_path.glob("*.whl")
@@ -74,8 +78,20 @@ def test_the_entry_point(site):
     assert "cgbackend.backend:backend" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
 
 
+def test_a_checkout_without_symlinks_installs_and_imports(tmp_path):
+    """Git on Windows writes each link as a file that holds its target."""
+    source, prefix = tmp_path / "source", tmp_path / "prefix"
+    copy_source(source)
+    for name in ("passes", "kernels"):
+        (source / "cgbackend" / name).unlink()
+        (source / "cgbackend" / name).write_text(f"../{name}")
+    run(sys.executable, "-m", "pip", "-q", "install", "--no-deps", "--target", prefix, source)
+    assert (prefix / "cgbackend" / "kernels" / "cpu" / "launches.cpp").exists()
+    replays, *files = run_installed(PROGRAM, source).splitlines()
+    assert replays == "1"
+    assert all(Path(file).is_relative_to(source) for file in files)
+
+
 def test_importing_needs_neither_transformers_nor_the_triton_kernels():
     modules = run(sys.executable, "-c", "import sys, cgbackend; print(*sys.modules)", cwd=ROOT).split()
-    assert [
-        name for name in modules if name == "transformers" or (name.startswith("cgbackend") and "triton" in name)
-    ] == []
+    assert [name for name in modules if name == "transformers" or name.startswith("cgbackend.kernels.cuda")] == []

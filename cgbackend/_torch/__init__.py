@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from cgbackend._torch.bad_values import *
 from cgbackend._torch.building import *
+from cgbackend._torch.compat import *
 from cgbackend._torch.cuda import *
 from cgbackend._torch.dynamo import *
 from cgbackend._torch.fakes import *

@@ -18,9 +18,10 @@ from torch._dynamo import convert_frame
 from torch._dynamo.comptime import comptime
 from torch._dynamo.source import GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import ConstDictVariable, TensorVariable, nn_module
+from torch._dynamo.variables import ConstDictVariable, TensorVariable
 from torch._dynamo.variables.builder import GraphArg, VariableBuilder
 
+from cgbackend._torch.compat import hooks_in_order
 from cgbackend._torch.dynamo import TracingError, changed_objects
 from cgbackend._torch.graphs import source_name, wraps_scalar
 from cgbackend._torch.guards import (
@@ -211,8 +212,7 @@ def _settings(**changes: Any) -> Iterator[None]:
         if hasattr(torch._dynamo.config, "skip_guards_on_constant_func_defaults"):
             # It would take `activations=[]` among a hook's defaults for a constant, and lose what is appended to it.
             stack.enter_context(torch._dynamo.config.patch(skip_guards_on_constant_func_defaults=False))
-        if not hasattr(nn_module, "enumerate_items_with_dict_position"):
-            stack.enter_context(_hooks_in_order())
+        stack.enter_context(hooks_in_order())
         yield
 
 
@@ -228,20 +228,6 @@ def _guarding_absent_keys() -> contextlib.AbstractContextManager[Any]:
             raise
 
     return mock.patch.object(ConstDictVariable, original.__name__, getitem)
-
-
-def _hooks_in_order() -> contextlib.AbstractContextManager[Any]:
-    """Older releases mistake one hook for another after `prepend=True`. Inserting them afresh changes nothing else."""
-    variable: Any = nn_module.UnspecializedNNModuleVariable
-    original = variable.var_getattr
-
-    def var_getattr(module: Any, tx: Any, name: str) -> Any:
-        hooks = getattr(module.value, name) if name in ("_forward_hooks", "_forward_pre_hooks") else {}
-        for number in list(hooks) if list(hooks) != list(dict.keys(hooks)) else ():
-            hooks[number] = hooks.pop(number)
-        return original(module, tx, name)
-
-    return mock.patch.object(variable, "var_getattr", var_getattr)
 
 
 class _WithSettings:

@@ -5,7 +5,8 @@ trace in one of three ways, whether or not it is guarded:
 
 1. By a path, such as `os.environ._data[b'SCALE']`. Each is noted here, to be followed again on loading, with the
    names that each object on the way has, since a look-up that finds nothing is an answer too.
-2. Out of a class or a function, as a default or a class attribute does. `disk/contents.py` compares all that they hold.
+2. Out of a class or a function, as a default or a class attribute does. `cache_dir/contents.py` compares
+   all that they hold.
 3. From a function that Dynamo runs instead of tracing it. A question, such as `get_rank()`, is noted to be asked again.
    Any other answer keeps the trace from being saved, unless it follows from the arguments.
 """

@@ -18,6 +18,8 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
 from cgbackend._torch.dynamo import _is_new
+from cgbackend._torch.graphs import example
+from cgbackend._torch.ops import tree_leaves
 
 _ONLY_MOVE = ("STORE_", "BUILD_", "LIST_", "DICT_", "SET_", "MAP_", "RETURN_", "YIELD_", "POP_TOP", "SWAP", "COPY")
 
@@ -31,10 +33,13 @@ class Use:
     line: tuple[str, int]
     operands: list[Any]
     """What it took from the stack."""
+    attribute: str | None
+    """The one that it read, set or deleted."""
     changed: Any
     """The object whose attribute it set or deleted, if any."""
-    ops: list[tuple[list[Any], Tensor]]
-    """The inputs and the result of each tensor op that it recorded."""
+    is_identity_test: bool
+    ops: list[fx.Node]
+    """The nodes with tensor results that it added to the graph."""
     assumed: set[sympy.Symbol]
     """The sizes on which it made the trace depend, other than through those ops."""
 
@@ -106,7 +111,8 @@ class Watch:
     def _step(self, step: Callable[[Any], bool], frame: Any) -> bool:
         if frame.instruction_pointer is None:
             return step(frame)
-        name = frame.instructions[frame.instruction_pointer].opname
+        instruction = frame.instructions[frame.instruction_pointer]
+        name = instruction.opname
         if frame.parent is None and frame is not self.root:
             self._start(frame)
         if frame is self.root and name == "RETURN_VALUE":  # from here on, Dynamo drops the inputs that no op reads
@@ -126,13 +132,15 @@ class Watch:
         ops = [] if has_called else _tensor_ops(graph, len(graph.nodes) - nodes)
         assumed = [] if has_called or ops else [guard.expr.free_symbols for guard in guards[known:]]
         use = Use(
-            author,
-            frame.f_globals.get("__name__", ""),
-            (frame.f_code.co_filename, frame.lineno),
-            _operands(name, stack, frame.stack),
-            _value(stack[-1]) if name in ("STORE_ATTR", "DELETE_ATTR") else None,
-            ops,
-            set().union(*assumed),
+            author=author,
+            module=frame.f_globals.get("__name__", ""),
+            line=(frame.f_code.co_filename, frame.lineno),
+            operands=[] if name.startswith(_ONLY_MOVE) else _taken(stack, frame.stack),
+            attribute=instruction.argval if name.endswith(("_ATTR", "_METHOD")) else None,
+            changed=_value(stack[-1]) if name in ("STORE_ATTR", "DELETE_ATTR") else None,
+            is_identity_test=name == "IS_OP" or name.endswith("_NONE"),
+            ops=ops,
+            assumed=set().union(*assumed),
         )
         self.uses.append(use)
         return goes_on
@@ -146,24 +154,15 @@ def _is_calling_a_hook(frame: Any) -> bool:
     return any(each.argval == "hook" for each in line)
 
 
-def _operands(name: str, before: list[Any], after: list[Any]) -> list[Any]:
-    if name.startswith(_ONLY_MOVE):
-        return []
+def _taken(before: list[Any], after: list[Any]) -> list[Any]:
     pairs = itertools.zip_longest(before, after[: len(before)])
-    taken = [_value(old) for old, _ in itertools.dropwhile(lambda pair: pair[0] is pair[1], pairs)]
-    is_identity_test = name == "IS_OP" or name.endswith("_NONE")
-    return [value for value in taken if isinstance(value, Tensor)] if is_identity_test else taken
+    return [_value(old) for old, _ in itertools.dropwhile(lambda pair: pair[0] is pair[1], pairs)]
 
 
-def _tensor_ops(graph: fx.Graph, count: int) -> list[tuple[list[Any], Tensor]]:
+def _tensor_ops(graph: fx.Graph, count: int) -> list[fx.Node]:
     """Among the graph's last `count` nodes."""
     calls = [node for node in itertools.islice(reversed(graph.nodes), max(count, 0)) if node.op != "placeholder"]
-    return [
-        ([each.meta.get("example_value") for each in node.all_input_nodes], result)
-        for node in calls
-        for result in torch.utils._pytree.tree_leaves(node.meta.get("example_value"))
-        if isinstance(result, Tensor)
-    ]
+    return [node for node in calls if any(isinstance(leaf, Tensor) for leaf in tree_leaves(example(node)))]
 
 
 def _value(variable: Any) -> Any:

@@ -87,7 +87,7 @@ def _encode(passes: Sequence[tuple[Dispatcher, Batch]]) -> tuple[bytes, bytes]:
             case (Dispatcher() as dispatcher, Batch() as batch):
                 shape = dispatcher.shape(batch)
                 header += dispatcher.digest
-                entries += _ENTRY.pack(*shape, dispatcher.full_ready is None or dispatcher.full_ready(batch.variant))
+                entries += _ENTRY.pack(*shape, dispatcher.full_ready(batch.variant))
             case _:
                 raise ValueError(f"passes must be a list of (Dispatcher, Batch) pairs; it holds {entry!r}")
     return header, entries

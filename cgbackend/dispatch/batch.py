@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cgbackend.config import flag
-from cgbackend.modes import CUDAGraphMode
+from cgbackend.config.modes import CUDAGraphMode
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,16 +2,16 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from cgbackend.config import DEFAULT_MODE, Config, flag
+from cgbackend.config.modes import AttentionSupport, CUDAGraphMode
 from cgbackend.dispatch import rules
 from cgbackend.dispatch.batch import Batch, Plan
 from cgbackend.dispatch.rules import FULL, NONE, PIECEWISE
 from cgbackend.dispatch.sizes import decode_counts, pad_reqs, pad_tokens
-from cgbackend.modes import AttentionSupport, CUDAGraphMode
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 
 Shape = tuple[int, int, bool, bool]
 """The part of a Batch that ranks share: num_tokens, num_reqs, uniform_decode, live_multimodal."""
@@ -43,16 +43,17 @@ class Dispatcher:
         self.support = support
         self.dcp_capturable = dcp_capturable
         self.mode, downgrade = rules.resolve_mode(config, support, dcp_capturable)
-        self.full_ready: Callable[[Hashable], int] | None = None
-        """Asked by `agree`, with the batch's variant: which capture this rank's FULL graphs are from, or 0 for none.
-        FULL needs one answer from all ranks, and not 0."""
         self.not_ready_reason: str = Reason.RANK_NOT_READY
 
-        self._route = rules.ROUTES[self.mode]
+        self._route = rules.MODES[self.mode]
         # Where the mode gives every batch the same answer, or a downgrade took FULL away, that is the reason.
         fixed = downgrade or f"cudagraph_mode is {self.mode.name}"
         self._uniform_reason = Reason.UNIFORM if self._route.uniform is FULL else fixed
         self._other_reason = fixed if downgrade or self._route.uniform is self._route.other else None
+
+    def full_ready(self, variant: Hashable) -> int:
+        """For `agree`: which capture this rank's FULL graphs are from, or 0 for none. FULL needs one from all ranks."""
+        return 1
 
     def dispatch(self, batch: Batch) -> Plan:
         return self._plan(batch, Reason.MULTIMODAL if batch.live_multimodal else None)

@@ -5,8 +5,8 @@ import warnings
 from typing import NamedTuple
 
 from cgbackend.config import DEFAULT_MODE, Config
-from cgbackend.modes import AttentionSupport, CUDAGraphMode
-from cgbackend.reasons import Reason
+from cgbackend.config.modes import AttentionSupport, CUDAGraphMode
+from cgbackend.scope.reasons import Reason
 
 NONE = CUDAGraphMode.NONE
 PIECEWISE = CUDAGraphMode.PIECEWISE
@@ -14,22 +14,19 @@ FULL = CUDAGraphMode.FULL
 FULL_DECODE_ONLY = CUDAGraphMode.FULL_DECODE_ONLY
 FULL_AND_PIECEWISE = CUDAGraphMode.FULL_AND_PIECEWISE
 
-CHOSEN = frozenset(f"cudagraph_mode is {mode.name}" for mode in CUDAGraphMode)
-"""The reasons that only repeat the setting."""
 
-
-class Route(NamedTuple):
+class Modes(NamedTuple):
     uniform: CUDAGraphMode
     other: CUDAGraphMode
     without_full: CUDAGraphMode
 
 
-ROUTES = {
-    NONE: Route(NONE, NONE, NONE),
-    PIECEWISE: Route(PIECEWISE, PIECEWISE, PIECEWISE),
-    FULL: Route(FULL, FULL, PIECEWISE),
-    FULL_DECODE_ONLY: Route(FULL, NONE, NONE),
-    FULL_AND_PIECEWISE: Route(FULL, PIECEWISE, PIECEWISE),
+MODES = {
+    NONE: Modes(NONE, NONE, NONE),
+    PIECEWISE: Modes(PIECEWISE, PIECEWISE, PIECEWISE),
+    FULL: Modes(FULL, FULL, PIECEWISE),
+    FULL_DECODE_ONLY: Modes(FULL, NONE, NONE),
+    FULL_AND_PIECEWISE: Modes(FULL, PIECEWISE, PIECEWISE),
 }
 
 _NO_FULL = dict.fromkeys((FULL, FULL_AND_PIECEWISE, FULL_DECODE_ONLY), PIECEWISE)

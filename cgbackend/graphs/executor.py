@@ -9,34 +9,31 @@ the call moves on to the next.
 import bisect
 import contextlib
 import threading
-import weakref
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from cgbackend import _torch, collector, counters, native, progress, scope, signals, strict
+from cgbackend import _torch, scope
 from cgbackend.config import Config
-from cgbackend.dispatch import rules
+from cgbackend.config.modes import AttentionSupport, CUDAGraphMode
 from cgbackend.dispatch.rules import FULL, NONE, PIECEWISE
-from cgbackend.graphs import cache, limits
-from cgbackend.graphs.cache import State
+from cgbackend.engines.engine import data_ptr
+from cgbackend.engines.undo import run_and_undo
+from cgbackend.graphs import limits
 from cgbackend.graphs.full import Full
-from cgbackend.graphs.op_state import Unwatchable
 from cgbackend.graphs.piecewise import Piecewise
+from cgbackend.graphs.routes import Destination, Route, Step
+from cgbackend.graphs.store import Entry, State, store_for
 from cgbackend.graphs.variants import Padding, Variant, Variants
-from cgbackend.graphs.verify import Trim
-from cgbackend.modes import AttentionSupport, CUDAGraphMode
+from cgbackend.graphs.watch.op_state import Unwatchable
+from cgbackend.kernels.cpu import native
 from cgbackend.passes.trace import Kind, Trace, describe, facts
 from cgbackend.program.schedule import Sizes, picker
-from cgbackend.reasons import Reason
-from cgbackend.replay import engine_for
-from cgbackend.replay.engine import data_ptr
-from cgbackend.replay.undo import run_and_undo
+from cgbackend.scope import collector, progress, signals, strict
+from cgbackend.scope.reasons import CHOSEN, Reason
 
-EXECUTORS: "weakref.WeakValueDictionary[int, Executor]" = weakref.WeakValueDictionary()
 _BLOCKERS = {
     Kind.UNDECLARED: Reason.UNDECLARED_OP,
     Kind.COLLECTIVE: Reason.COLLECTIVE,
@@ -48,60 +45,11 @@ _OF_THE_BATCH = (Reason.OVERSIZE, Reason.MULTIMODAL)
 """No change to the model avoids these. So `strict` lets them pass once a warm-up has shown that they are expected."""
 
 
-class Found(NamedTuple):
-    """Where a route led, and for which inputs."""
-
-    variant: Variant
-    entry: cache.Entry
-    layout: tuple[Sizes, tuple[int, ...]]
-    """The sizes, and the addresses of the tensors that seldom move."""
-    written: list[int]
-    """The addresses of the written inputs, in rising order."""
-
-
-@dataclass(slots=True)
-class Route:
-    """One way to run a call."""
-
-    mode: CUDAGraphMode
-    padded_tokens: int
-    key: Hashable = None
-    """With the addresses of the held inputs, it selects the graphs."""
-    padded: Sizes | None = None
-    """The sizes inside captured pieces, where the backend does the padding."""
-    whole: bool = False
-    """Use the program that is cut at attention only."""
-    reason: str | None = None
-    """To be counted for a call that takes this route."""
-    closed: str | None = None
-    """Why no call can take it."""
-    traffic: int | None = None
-    """The call's real length, if the capture sizes apply to it."""
-    latest: Found | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """Calls of one size and plan share a Step, so the work of planning them is done once."""
-
-    routes: Sequence[Route]
-    """The last is NONE."""
-    reason: str
-    """The dispatcher's, for the first route."""
-    real_tokens: int
-    copy_outputs: bool = True
-    trim: Trim = lambda node, value: value
-
-
-def routes_from(mode: CUDAGraphMode, setting: CUDAGraphMode, route: Callable[[CUDAGraphMode], Route]) -> list[Route]:
-    """A route for `mode`, and one for each weaker mode that the `cudagraph_mode` setting allows."""
-    below = rules.ROUTES[setting].without_full if mode is FULL else NONE
-    return [route(each) for each in dict.fromkeys((mode, below, NONE))]
-
-
 class Executor:
     def __init__(self, trace: Trace, config: Config, padding: Padding, name: str) -> None:
-        self.trace, self.config, self.name, self.engine = trace, config, name, engine_for(trace.device)
+        self.trace, self.config, self.name = trace, config, name
+        self.store = store_for(trace.device)
+        self.engine = self.store.engine
         if trace.device.type == "cpu" and config.cache_dir is not None:
             native.load(config.cache_dir)
         self.variants = variants = Variants(trace, config, padding)
@@ -115,10 +63,6 @@ class Executor:
         # Only a Runner's ranks agree on each step, which graphs with collectives need.
         self.blocker = _find_blocker(trace, config.capture_collectives and bool(padding.staged_inputs))
         self.expected: set[str] = set()
-        self.is_in_use = False
-        """It has run since the last `reset()`, so `explain()` shows it."""
-        with counters.LOCK:
-            EXECUTORS[max(EXECUTORS, default=0) + 1] = self
 
     def run(self, args: Sequence[Any], sizes: Sizes, step: Step) -> tuple[list[Any], CUDAGraphMode]:
         """The graph's outputs, and the mode that gave them."""
@@ -147,15 +91,15 @@ class Executor:
             if closed is None:
                 outputs = self._uncaptured(args, sizes, route, Reason.WARM_UP)
                 entry.warmed_up()  # only a call that ended well is a warm-up
-                counters.count_reason(_counted(route, reason))
-                if scope.WARMING_UP.get():
+                scope.count_reason(_counted(route, reason))
+                if scope.is_warming_up():
                     with engine.lock:
                         if entry.state is State.WARM:
                             self._capture(variant, entry, args, sizes, route)
                 return outputs, NONE
             strict.refuse_fallback(closed)
             if route.mode is PIECEWISE:
-                counters.count_reason(_counted(route, reason))
+                scope.count_reason(_counted(route, reason))
             reason = closed
         return self._uncaptured(args, sizes, route, reason), NONE
 
@@ -167,7 +111,7 @@ class Executor:
 
     def refuse_fallback(self, reason: str) -> None:
         """For the dispatcher's reason, under `strict`."""
-        if reason in _OF_THE_BATCH and scope.WARMING_UP.get():
+        if reason in _OF_THE_BATCH and scope.is_warming_up():
             self.expected.add(reason)
         if reason not in self.expected:
             strict.refuse_fallback(reason)
@@ -175,13 +119,12 @@ class Executor:
     def _blocked(self, route: Route) -> str | None:
         if route.mode is not FULL or self.blocker is None:
             return None
-        counters.note(*self.blocker)
+        scope.note(*self.blocker)
         return self.blocker[0]
 
-    def _find(self, route: Route, args: Sequence[Any], sizes: Sizes) -> Found:
+    def _find(self, route: Route, args: Sequence[Any], sizes: Sizes) -> Destination:
         """Looking through hundreds of inputs is slow, so the answer stands while no address or size has changed."""
-        if cache.DEAD:
-            cache.collect()
+        self.store.collect()
         layout = sizes, tuple(map(data_ptr, self.settled(args)))
         found = route.latest
         if (
@@ -193,14 +136,14 @@ class Executor:
             return found
         variant = self.variants.get(route.mode, route.whole, args)
         with self.engine.lock:
-            entry = variant.store.entry(variant.held(args), route.key)
-        found = Found(variant, entry, layout, sorted(data_ptr(args[index]) for index in self.variants.written))
+            entry = variant.table.entry(variant.held(args), route.key)
+        found = Destination(variant, entry, layout, sorted(data_ptr(args[index]) for index in self.variants.written))
         route.latest = None if variant.overlaps else found
         return found
 
     def _replay(
         self,
-        entry: cache.Entry,
+        entry: Entry,
         graphs: Piecewise | Full,
         args: Sequence[Any],
         sizes: Sizes,
@@ -209,9 +152,7 @@ class Executor:
         reason: str,
     ) -> list[Any]:
         engine = self.engine
-        entry.replays, entry.uses, entry.used = entry.replays + 1, entry.uses + 1, next(cache.CLOCK)
-        if entry.replays == 2:
-            entry.paid_off()
+        entry.count_replay()
         try:
             engine.user = threading.get_ident()
             engine.before_use()
@@ -225,16 +166,17 @@ class Executor:
             raise
         finally:
             engine.user = None
-        _count((route.mode._value_, _counted(route, reason), step.real_tokens, route.padded_tokens), route)
+        tally = route.mode._value_, _counted(route, reason), step.real_tokens, route.padded_tokens
+        scope.count_step(tally, route.traffic)
         return outputs
 
     def _uncaptured(self, args: Sequence[Any], sizes: Sizes, route: Route, reason: str) -> list[Any]:
         outputs = self.call_uncaptured(args, sizes, route)
-        _count(("NONE", reason, 0, 0), route)
+        scope.count_uncaptured(reason, route.traffic)
         return outputs
 
     def call_uncaptured(self, args: Sequence[Any], sizes: Sizes, route: Route) -> list[Any]:
-        self.is_in_use = True
+        scope.count_executor(self)
         program = self.variants.get(NONE, route.whole, args).program
         try:
             with _profiled(NONE, route.padded_tokens):
@@ -247,7 +189,7 @@ class Executor:
         return program.results(values, sizes)
 
     def _capture_if_warmed_up(
-        self, variant: Variant, entry: cache.Entry, args: Sequence[Any], sizes: Sizes, route: Route
+        self, variant: Variant, entry: Entry, args: Sequence[Any], sizes: Sizes, route: Route
     ) -> str | None:
         """For an entry without graphs. Returns the reason if the route is closed."""
         if route.mode is FULL and self.has_collective:
@@ -258,7 +200,7 @@ class Executor:
         if closed := entry.failure or self._count_rules_out(variant, route):
             return closed
         entry.sightings += 1
-        if variant.store.is_given_up(entry):
+        if variant.table.is_given_up(entry):
             self.variants.copy_what_moves(variant, args)
             return Reason.GIVEN_UP
         if entry.state is State.WARM:
@@ -269,12 +211,14 @@ class Executor:
         needed = _graphs_needed(variant, route)
         if needed > self.config.max_graphs:
             return Reason.TOO_MANY_GRAPHS
+        if needed and needed + limits.protected_graphs() > self.config.max_graphs:
+            return Reason.NO_ROOM
         if route.padded_tokens >= variant.too_many_tokens:
             return Reason.TOO_MANY_BYTES
         return None if needed else Reason.NOTHING
 
     @signals.passing_on_errors
-    def _capture(self, variant: Variant, entry: cache.Entry, args: Sequence[Any], sizes: Sizes, route: Route) -> None:
+    def _capture(self, variant: Variant, entry: Entry, args: Sequence[Any], sizes: Sizes, route: Route) -> None:
         """The caller holds the engine's lock."""
         limits.make_room(_graphs_needed(variant, route), self.config.max_graphs)
         engine, limit = self.engine, self.config.max_graph_bytes
@@ -284,20 +228,23 @@ class Executor:
                 graphs = self._record(variant, entry, args, sizes, route)
                 if graphs is None:
                     return
-                uses = 0 if limit is None else limits.make_room_in_bytes(engine, nbytes, limit)
-                if uses is not None:
-                    counters.log.debug("captured %s at %d tokens", route.mode.name, route.padded_tokens)
-                    entry.capture(graphs, route.padded_tokens, engine, nbytes, uses)
+                priority = 0 if limit is None else limits.make_room_in_bytes(self.store, nbytes, limit)
+                if priority is not None:
+                    scope.log.debug("captured %s at %d tokens", route.mode.name, route.padded_tokens)
+                    entry.capture(graphs, route.padded_tokens, nbytes, priority)
+                    scope.count_executor(self)
                     return
                 needed, graphs = engine.pool_bytes() + nbytes, None
-                limits.start_afresh(engine)
+                if not limits.start_afresh(self.store):
+                    entry.fail(Reason.NO_ROOM)
+                    return
         entry.fail(Reason.TOO_MANY_BYTES)
-        counters.note(Reason.TOO_MANY_BYTES, f"{route.mode.name} at {route.padded_tokens} tokens needs {needed} bytes")
+        scope.note(Reason.TOO_MANY_BYTES, f"{route.mode.name} at {route.padded_tokens} tokens needs {needed} bytes")
         if route.mode is PIECEWISE:
             variant.too_many_tokens = route.padded_tokens
 
     def _record(
-        self, variant: Variant, entry: cache.Entry, args: Sequence[Any], sizes: Sizes, route: Route
+        self, variant: Variant, entry: Entry, args: Sequence[Any], sizes: Sizes, route: Route
     ) -> Piecewise | Full | None:
         """None if the capture fails. The entry then has the reason."""
         engine, program, variants = self.engine, variant.program, self.variants
@@ -320,15 +267,15 @@ class Executor:
             raise
         except Exception as error:
             entry.fail(_failure(error))
-            counters.note(_failure(error), f"{type(error).__name__}: {error}".splitlines()[0])
-            counters.log.debug("capture failed", exc_info=True)
+            scope.note(_failure(error), f"{type(error).__name__}: {error}".splitlines()[0])
+            scope.log.debug("capture failed", exc_info=True)
             return None
 
     def capture_ahead(
         self, args: Sequence[Any], sizes: Sizes, route: Route, no_effect: contextlib.AbstractContextManager[Any]
-    ) -> cache.Entry | None:
+    ) -> Entry | None:
         """Compile what the route needs, and capture its graphs if it has any. A warm-up runs inside `no_effect`."""
-        self.is_in_use = True
+        scope.count_executor(self)
         variant = self.variants.get(route.mode, route.whole, args)
         variant.program.functions(sizes, route.padded or sizes)
         if route.mode is NONE or self._blocked(route):
@@ -339,36 +286,26 @@ class Executor:
             if route.mode is FULL and (self.has_collective or (entry.graphs and entry.graphs.is_stale())):
                 entry.drop()
             missing = entry.state is not State.CAPTURED and not self._count_rules_out(variant, route)
-            needs_warm_up = self.engine.needs_warm_up or any(step.foreign for step in variant.program.steps)
+            needs_warm_up = self.engine.needs_warm_up or any(stage.foreign for stage in variant.program.stages)
             # A warm-up sends the collectives, so there it must not depend on which graphs this rank still has.
             if needs_warm_up and (missing or self.has_collective):
                 with no_effect:
                     self.call_uncaptured(args, sizes, route)
             if missing:
                 self._capture(variant, entry, args, sizes, route)
-                counters.count_reason(entry.failure)
+                scope.count_reason(entry.failure)
                 if entry.failure:
                     strict.refuse_fallback(entry.failure)
         return entry
 
-    def would_replay(self, entry: cache.Entry, args: Sequence[Any], route: Route) -> bool:
+    def would_replay(self, entry: Entry, args: Sequence[Any], route: Route) -> bool:
         found = self._find(route, args, self.read_sizes(args))
         return found.entry is entry and entry.graphs is not None and not entry.graphs.is_stale()
 
 
-def _count(tally: counters.Tally, route: Route) -> None:
-    if scope.WARMING_UP.get():
-        return
-    with counters.LOCK:
-        for each in (counters.COUNTERS, *scope.CURRENT.get().counters):
-            each.steps[tally] += 1
-        if route.traffic is not None:
-            counters.COUNTERS.traffic[route.traffic] += 1
-
-
 def _counted(route: Route, reason: str) -> str | None:
     """A replay in the mode that the user chose is no fallback."""
-    return route.reason or (None if reason in rules.CHOSEN else reason)
+    return route.reason or (None if reason in CHOSEN else reason)
 
 
 def _holds_any(tensor: Tensor, addresses: list[int]) -> bool:

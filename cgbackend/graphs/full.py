@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, fx
 
 from cgbackend import _torch
+from cgbackend.engines import Buffer, Captured, Engine
+from cgbackend.engines.engine import alias
 from cgbackend.graphs import verify
-from cgbackend.graphs.op_state import Listen, Unwatchable, Watch, watched
 from cgbackend.graphs.verify import Trim
+from cgbackend.graphs.watch.op_state import Listen, Unwatchable, Watch, watched
 from cgbackend.passes.trace import facts
 from cgbackend.program import rows
 from cgbackend.program.interpret import Program
-from cgbackend.program.schedule import Sizes, Step, picker
-from cgbackend.replay import Buffer, Captured, Engine
-from cgbackend.replay.engine import alias
+from cgbackend.program.schedule import Sizes, Stage, picker
 
 
 class Full:
@@ -32,29 +32,29 @@ class Full:
         written: Sequence[int],
         collectives: bool,
         known: Collection[torch.UntypedStorage],
-        keep_steps: bool,
+        keep_stages: bool,
     ) -> None:
         """`known` has storages that split ops may use without taking them as arguments."""
         self.program, self.written = program, written
         program.functions(sizes, sizes)
-        steps: list[list[Any]] = []
+        stages: list[list[Any]] = []
 
         def whole(listen: Listen, *buffers: Tensor) -> list[Any]:
-            foreign = (step.foreign for step in program.steps)
+            foreign = (stage.foreign for stage in program.stages)
 
-            def after_step(step: Step, outputs: Sequence[Any]) -> None:
+            def after_stage(stage: Stage, outputs: Sequence[Any]) -> None:
                 listen(False)
-                if keep_steps:
-                    steps.append(verify.snapshot(outputs))
+                if keep_stages:
+                    stages.append(verify.snapshot(outputs))
                 listen(next(foreign, False))
 
             inputs = list(args)
             for index, buffer in zip(copied, buffers, strict=True):
                 inputs[index] = buffer
-            steps.clear()
+            stages.clear()
             try:
                 listen(next(foreign, False))
-                return program.run(inputs, sizes, observe=after_step)
+                return program.run(inputs, sizes, observe=after_stage)
             finally:
                 listen(False)
 
@@ -71,7 +71,7 @@ class Full:
         watch = Watch(program.trace, log, hidden, {*known, *map(Tensor.untyped_storage, held)})
         self.watch = watch if watch.steps else None
         self.graph, self.buffers = captured.replay, list(map(alias, captured.buffers))
-        self.steps = _torch.tree_map_only(Tensor, alias, steps)
+        self.stages = _torch.tree_map_only(Tensor, alias, stages)
         self.pick_written = picker(written)
         self._plan_copies([(buffer, index, args[index]) for buffer, index in zip(self.buffers, copied, strict=True)])
         self._plan_outputs(captured.result, sizes)
@@ -127,7 +127,7 @@ class Full:
     def verified(self, args: Sequence[Any], sizes: Sizes, copy: bool, trim: Trim) -> list[Any]:
         state = [*self.pick_written(args), *(self.watch.written() if self.watch else ())]
         replay = functools.partial(self.replay, args, sizes, copy)
-        return verify.full(self.program, args, sizes, state, replay, self.steps, trim)
+        return verify.full(self.program, args, sizes, state, replay, self.stages, trim)
 
 
 def _fill(buffer: Tensor, scalar: Tensor) -> None:

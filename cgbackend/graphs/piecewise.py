@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cgbackend import counters, strict
+from cgbackend import scope
+from cgbackend.engines import Buffer, Engine
+from cgbackend.engines.engine import alias
 from cgbackend.graphs import verify
 from cgbackend.graphs.verify import Trim
 from cgbackend.passes.trace import facts
 from cgbackend.program import rows
 from cgbackend.program.compile import Function
 from cgbackend.program.interpret import PieceGraph, Program
-from cgbackend.program.schedule import Sizes, Step
-from cgbackend.reasons import Reason
-from cgbackend.replay import Buffer, Engine
-from cgbackend.replay.engine import alias
+from cgbackend.program.schedule import Sizes, Stage
+from cgbackend.scope import strict
+from cgbackend.scope.reasons import Reason
 
 
 class Piecewise:
@@ -26,57 +27,57 @@ class Piecewise:
         self.graphs: list[PieceGraph | None] = []
         # A value owns its block of the pool until its last use is captured. From then on its address is enough.
         values = [*args, *program.blank]
-        for step in program.steps:
-            self.graphs.append(self._prepare(engine, step, values) if step.captured else None)
-            for slot in step.frees:
+        for stage in program.stages:
+            self.graphs.append(self._prepare(engine, stage, values) if stage.captured else None)
+            for slot in stage.frees:
                 values[slot] = None
 
-    def _prepare(self, engine: Engine, step: Step, values: list[Any]) -> PieceGraph:
-        function = step.code.at(step.sizes(self.padded))
+    def _prepare(self, engine: Engine, stage: Stage, values: list[Any]) -> PieceGraph:
+        function = stage.code.at(stage.sizes(self.padded))
         try:
-            return self._capture(engine, step, function, values)
+            return self._capture(engine, stage, function, values)
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:
             self.count -= 1
             if not self.count:  # no piece is left to replay
                 raise
-            counters.note(Reason.PIECE_NOT_CAPTURED, f"{step}: {type(error).__name__}: {error}".splitlines()[0])
-            counters.log.debug("a piece's capture failed", exc_info=True)
+            scope.note(Reason.PIECE_NOT_CAPTURED, f"{stage}: {type(error).__name__}: {error}".splitlines()[0])
+            scope.log.debug("a piece's capture failed", exc_info=True)
             strict.refuse_fallback(Reason.PIECE_NOT_CAPTURED)
-        return self._stand_in(engine, step, function, values)
+        return self._stand_in(engine, stage, function, values)
 
-    def _capture(self, engine: Engine, step: Step, function: Function, values: list[Any]) -> PieceGraph:
+    def _capture(self, engine: Engine, stage: Stage, function: Function, values: list[Any]) -> PieceGraph:
         def piece(*buffers: Tensor) -> Sequence[Tensor]:
-            for slot, buffer in zip(step.staged, buffers, strict=True):
+            for slot, buffer in zip(stage.staged, buffers, strict=True):
                 values[slot.index] = buffer
-            return step.call_piece(function, self.padded, step.inputs(values))
+            return stage.call_piece(function, self.padded, stage.inputs(values))
 
-        captured = engine.capture(piece, [self.program.buffer(slot, self.padded) for slot in step.staged])
-        for slot, value in zip(step.outputs, captured.result, strict=True):
+        captured = engine.capture(piece, [self.program.buffer(slot, self.padded) for slot in stage.staged])
+        for slot, value in zip(stage.outputs, captured.result, strict=True):
             values[slot] = value
         return PieceGraph(captured.replay, list(map(alias, captured.buffers)), list(map(alias, captured.result)))
 
-    def _stand_in(self, engine: Engine, step: Step, function: Function, values: list[Any]) -> PieceGraph:
+    def _stand_in(self, engine: Engine, stage: Stage, function: Function, values: list[Any]) -> PieceGraph:
         """Call the piece on each replay, and copy its results to fixed addresses, where later graphs read them."""
         program, padded = self.program, self.padded
-        wanted = [program.buffer(slot, padded) for slot in step.staged]
-        for node in step.output_nodes:
+        wanted = [program.buffer(slot, padded) for slot in stage.staged]
+        for node in stage.output_nodes:
             spec = facts(node).spec
             assert spec is not None
             layout = program.evaluator((spec.shape, spec.dense(program.trace.hints).strides))
             wanted.append(Buffer(*layout(*padded), spec.dtype))  # type: ignore[call-arg]
-        slots = [slot.index for slot in step.staged] + step.outputs
+        slots = [slot.index for slot in stage.staged] + stage.outputs
         for slot, buffer in zip(slots, engine.capture(lambda *buffers: None, wanted).buffers, strict=True):
             values[slot] = buffer
-        call = functools.partial(step.call_piece, function, padded, list(map(alias, step.inputs(values))))
-        outputs = [alias(values[slot]) for slot in step.outputs]
+        call = functools.partial(stage.call_piece, function, padded, list(map(alias, stage.inputs(values))))
+        outputs = [alias(values[slot]) for slot in stage.outputs]
 
         def replay() -> None:
             for output, value in zip(outputs, call(), strict=True):
                 rows.copy_into(output, value)
 
-        return PieceGraph(replay, [alias(values[slot.index]) for slot in step.staged], outputs)
+        return PieceGraph(replay, [alias(values[slot.index]) for slot in stage.staged], outputs)
 
     def is_stale(self) -> bool:
         return False
@@ -96,4 +97,4 @@ class Piecewise:
 
     def _count_stand_ins(self) -> None:
         if self.count < self.program.num_graphs:
-            counters.count_reason(Reason.PIECE_NOT_CAPTURED)
+            scope.count_reason(Reason.PIECE_NOT_CAPTURED)

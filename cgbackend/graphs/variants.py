@@ -9,10 +9,10 @@ import sympy
 import torch
 from torch.nn import Parameter
 
-from cgbackend import _torch, counters, signals
+from cgbackend import _torch, scope
 from cgbackend.config import Config
-from cgbackend.graphs import cache
-from cgbackend.modes import CUDAGraphMode
+from cgbackend.config.modes import CUDAGraphMode
+from cgbackend.graphs.store import PATIENCE, GraphTable, store_for
 from cgbackend.passes.mutation import localize_writes, merge_inputs
 from cgbackend.passes.padding import Proof, prove
 from cgbackend.passes.partition import partition
@@ -20,7 +20,8 @@ from cgbackend.passes.rewrites import rewrite_attention
 from cgbackend.passes.trace import Trace, facts
 from cgbackend.program.interpret import Program
 from cgbackend.program.schedule import picker
-from cgbackend.reasons import Reason
+from cgbackend.scope import signals
+from cgbackend.scope.reasons import Reason
 
 Overlaps = tuple[tuple[int, ...], ...]
 """Each group has the positions of inputs that share a storage which the graph writes."""
@@ -47,7 +48,7 @@ class Variant:
     program: Program
     held: Callable[[Sequence[Any]], Sequence[Any]]
     copied: list[int]
-    store: cache.Store
+    table: GraphTable
     overlaps: Overlaps
     too_many_tokens: float = math.inf
     """The fewest tokens at which its PIECEWISE graphs have passed `max_graph_bytes` by themselves."""
@@ -84,11 +85,12 @@ class Variants:
         if (whole, overlaps) not in self.programs:
             self.programs[whole, overlaps] = self._program(whole, overlaps)
         program = self.programs[whole, overlaps]
-        used = {slot for step in program.steps for slot in step.input_slots}.intersection(self.tensors)
+        used = {slot for stage in program.stages for slot in stage.input_slots}.intersection(self.tensors)
         held = program.held
         if mode is CUDAGraphMode.FULL:
             held = used & self.static.union(self.padding.staged_inputs, self.written, *overlaps)
-        return Variant(program, picker(sorted(held)), sorted(used - held), cache.Store(), overlaps)
+        table = GraphTable(store_for(self.trace.device))
+        return Variant(program, picker(sorted(held)), sorted(used - held), table, overlaps)
 
     def _program(self, whole: bool, overlaps: Overlaps) -> Program:
         trace, padding = self.trace.copy(), self.padding
@@ -105,12 +107,12 @@ class Variants:
 
     def copy_what_moves(self, variant: Variant, args: Sequence[Any]) -> None:
         """Dynamo calls every tensor on a module static, even one that each call replaces. Stop holding those."""
-        held, deaths = variant.held(range(len(args))), variant.store.deaths
-        moving = {index for position, index in enumerate(held) if deaths[position] >= cache.PATIENCE}
-        counters.note(Reason.GIVEN_UP, ", ".join(self.trace.inputs[index].name for index in sorted(moving)[:3]))
+        held, deaths = variant.held(range(len(args))), variant.table.deaths
+        moving = {index for position, index in enumerate(held) if deaths[position] >= PATIENCE}
+        scope.note(Reason.GIVEN_UP, ", ".join(self.trace.inputs[index].name for index in sorted(moving)[:3]))
         moving = {i for i in moving & self.static if i not in self.written and not isinstance(args[i], Parameter)}
         if moving:
             for old in self.by_mode.values():
-                old.store.clear()
+                old.table.clear()
             self.static -= moving
             self.by_mode, self.programs = {}, {}

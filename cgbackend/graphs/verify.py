@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from cgbackend import _torch
 from cgbackend.passes.trace import facts
 from cgbackend.program import rows
-from cgbackend.program.interpret import PieceGraph, Program, Sizes, Step
+from cgbackend.program.interpret import PieceGraph, Program, Sizes, Stage
 
 Trim = Callable[[fx.Node, Tensor], Tensor]
 """Gives the real rows of a node's value, where the caller has padded the inputs."""
@@ -45,18 +45,18 @@ def full(
     replayed: Sequence[Sequence[Any]],
     trim: Trim,
 ) -> list[Any]:
-    """`replayed` has each step's outputs once `replay` has run."""
+    """`replayed` has each stage's outputs once `replay` has run."""
     expected: list[list[Any]] = []
     with preserved(state, program.trace.device):
-        program.run(args, sizes, observe=lambda step, outputs: expected.append(snapshot(outputs)))
+        program.run(args, sizes, observe=lambda stage, outputs: expected.append(snapshot(outputs)))
         expected_state = snapshot(state)
     results = replay()
-    for step, found, wanted in zip(program.steps, replayed, expected, strict=True):
-        _compare_step("FULL", program, step, found, wanted, trim)
+    for stage, found, wanted in zip(program.stages, replayed, expected, strict=True):
+        _compare_stage("FULL", program, stage, found, wanted, trim)
     for found_state, wanted_state in zip(state, expected_state, strict=True):
         if difference := _difference(found_state, wanted_state):
             writers = (
-                step for step in program.steps if step.foreign or any(facts(n).writes for n in step.segment.nodes)
+                stage for stage in program.stages if stage.foreign or any(facts(n).writes for n in stage.segment.nodes)
             )
             raise RuntimeError(
                 f"verify: the FULL replay left other state ({difference}); first written {next(writers)}"
@@ -75,37 +75,38 @@ def piecewise(
     """Captured pieces have no effects, so each is simply run again, on the real rows."""
     values = dict(enumerate(args))
 
-    def observe(step: Step, outputs: Sequence[Any]) -> None:
-        if step.captured:
+    def observe(stage: Stage, outputs: Sequence[Any]) -> None:
+        if stage.captured:
             cut = functools.partial(program.padded_axes, sizes=sizes, padded=padded)
             outputs = [
-                rows.cut(t, cut(program.axes(node))).clone() for node, t in zip(step.output_nodes, outputs, strict=True)
+                rows.cut(t, cut(program.axes(node))).clone()
+                for node, t in zip(stage.output_nodes, outputs, strict=True)
             ]
-            inputs = [values[slot] for slot in step.input_slots]
-            wanted = step.call_piece(step.code.at(step.sizes(sizes)), sizes, inputs)
-            _compare_step("PIECEWISE", program, step, outputs, wanted, trim)
-        values.update(zip(step.outputs, outputs, strict=True))
-        for slot in step.frees:
+            inputs = [values[slot] for slot in stage.input_slots]
+            wanted = stage.call_piece(stage.code.at(stage.sizes(sizes)), sizes, inputs)
+            _compare_stage("PIECEWISE", program, stage, outputs, wanted, trim)
+        values.update(zip(stage.outputs, outputs, strict=True))
+        for slot in stage.frees:
             values.pop(slot, None)
 
     return program.run(args, sizes, padded, graphs, observe)
 
 
-def _compare_step(
+def _compare_stage(
     mode: str,
     program: Program,
-    step: Step,
+    stage: Stage,
     found: Sequence[Any],
     wanted: Sequence[Any],
     trim: Trim,
 ) -> None:
-    for node, a, b in zip(step.output_nodes, found, wanted, strict=True):
+    for node, a, b in zip(stage.output_nodes, found, wanted, strict=True):
         # A tensor that is written later may not be initialised yet. It is compared through its readers.
         comparable = isinstance(b, Tensor) and facts(node).root not in program.written
         if comparable and (difference := _difference(trim(node, a), trim(node, b))):
             raise RuntimeError(
                 f"verify: the {mode} replay differs from the uncaptured run ({difference}), first in piece "
-                f"{program.steps.index(step) + 1} of {len(program.steps)}, {step}"
+                f"{program.stages.index(stage) + 1} of {len(program.stages)}, {stage}"
             )
 
 

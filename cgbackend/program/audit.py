@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from cgbackend.engines.guard import capturing
 from cgbackend.passes.trace import describe
-from cgbackend.replay.guard import capturing
 
 MAX_AUDITED_BYTES = 1 << 26
 

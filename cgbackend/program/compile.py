@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cgbackend import _torch, collector, counters, progress, signals, strict
+from cgbackend import _torch, scope
+from cgbackend.cache_dir.folder import Folder
 from cgbackend.config import Config
-from cgbackend.disk.folder import Folder
+from cgbackend.memo import remembered
 from cgbackend.passes.pieces import Piece
 from cgbackend.passes.shapes import evaluator
 from cgbackend.program import saved
 from cgbackend.program.sharing import call_keeping_apart, fresh_groups
-from cgbackend.reasons import Reason
+from cgbackend.scope import collector, progress, signals, strict
+from cgbackend.scope.reasons import Reason
 
 TUNING_SIZE = 128
 """The size at which a piece is compiled fixes its tuning, threads included, so token axes get at least this."""
-_MAX_REMEMBERED = 2048
 
 Function = Callable[..., Sequence[Any]]
 
@@ -41,27 +42,22 @@ class Code:
     def __init__(self, piece: Piece, settings: Settings, cache_dir: str | None, free: frozenset[int]) -> None:
         self.piece, self.settings, self.cache_dir, self.free = piece, settings, cache_dir, free
         self.variants: dict[Any, list[tuple[Function, Callable[..., bool]]]] = {}
-        self.remembered: dict[tuple[int, ...], Function] = {}
+        self.at = remembered(self._at)
         self.eager: Function | None = None
         self.place = ""
         """Where in a model the piece was last found, for messages."""
 
-    def at(self, sizes: tuple[int, ...]) -> Function:
-        function = self.remembered.get(sizes)
-        if function is None:
-            function = self._inductor(sizes) if self.settings.compiler == "inductor" else self._eager(sizes)
-            if len(self.remembered) >= _MAX_REMEMBERED:
-                self.remembered.clear()
-            self.remembered[sizes] = function
-        return function
+    def _at(self, sizes: tuple[int, ...]) -> Function:
+        return self._inductor(sizes) if self.settings.compiler == "inductor" else self._eager(sizes)
 
     def forget(self) -> None:
-        self.variants, self.remembered, self.eager = {}, {}, None
+        self.variants, self.eager = {}, None
+        self.at.cache_clear()
 
     def _eager(self, sizes: tuple[int, ...]) -> Function:
         if self.eager is None:
             self.eager = self.piece.module().forward
-            counters.count("compiles", int(self.settings.compiler == "eager"))
+            scope.count("compiles", int(self.settings.compiler == "eager"))
         return functools.partial(self.eager, *sizes) if sizes else self.eager
 
     def _inductor(self, sizes: tuple[int, ...]) -> Function:
@@ -98,7 +94,7 @@ class Code:
             return [*symbols, *(torch.empty_strided(*layout, dtype=s.dtype, device=s.device) for s, layout in pairs)]
 
         strict.refuse_preparing("compile", lambda: f"the piece {self.place} has no code for these sizes")
-        doing = f"Compiling piece {counters.COUNTERS.events['compiles'] + 1}, of {len(piece.steps)} nodes"
+        doing = f"Compiling piece {scope.current().counters.events['compiles'] + 1}, of {len(piece.steps)} nodes"
         try:
             with progress.doing(doing), collector.paused(), _torch.serializable(folder is not None):
                 module = piece.module(fixed, self.settings.rewrites)
@@ -107,12 +103,12 @@ class Code:
         except Exception as error:
             require_cpp_compiler(error)
             where = _torch.inductor_cache_folder()
-            counters.log.warning("%s (Inductor's cache is in %s)", Reason.COMPILE_FAILED, where, exc_info=True)
-            counters.note(Reason.COMPILE_FAILED, f"{type(error).__name__}: {error}".splitlines()[0])
+            scope.log.warning("%s (Inductor's cache is in %s)", Reason.COMPILE_FAILED, where, exc_info=True)
+            scope.note(Reason.COMPILE_FAILED, f"{type(error).__name__}: {error}".splitlines()[0])
             strict.refuse_fallback(Reason.COMPILE_FAILED)
-            counters.count_reason(Reason.COMPILE_FAILED)
+            scope.count_reason(Reason.COMPILE_FAILED)
             return piece.module(fixed).forward, lambda *values: True
-        counters.count("compiles")
+        scope.count("compiles")
         if folder is not None:
             saved.save(folder, function, condition)
         return function, _torch.size_test(condition)

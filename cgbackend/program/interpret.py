@@ -1,4 +1,4 @@
-"""The loop that runs a table of steps, uncaptured or around PIECEWISE graphs."""
+"""The loop that runs a table of stages, uncaptured or around PIECEWISE graphs."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, fx
 
 from cgbackend import _torch
+from cgbackend.engines import Buffer
+from cgbackend.engines.guard import capturing, tracked
 from cgbackend.passes.shapes import Sym
 from cgbackend.passes.trace import View, describe, facts
 from cgbackend.program import rows
 from cgbackend.program.audit import audited
 from cgbackend.program.compile import Function
-from cgbackend.program.schedule import Sizes, Slot, Step, StepTable
-from cgbackend.replay import Buffer
-from cgbackend.replay.guard import capturing, tracked
+from cgbackend.program.schedule import Sizes, Slot, Stage, StageTable
 
 
 class PieceGraph(NamedTuple):
@@ -24,7 +24,7 @@ class PieceGraph(NamedTuple):
     outputs: Sequence[Tensor]
 
 
-class Program(StepTable):
+class Program(StageTable):
     def buffer(self, slot: Slot, sizes: Sizes) -> Buffer:
         assert slot.buffer is not None
         return Buffer(*slot.buffer(*sizes), slot.dtype)
@@ -36,7 +36,7 @@ class Program(StepTable):
 
     def functions(self, sizes: Sizes, padded: Sizes) -> list[Function]:
         """Compiles what is missing, so that no step is left half done by a compiler's error."""
-        return [step.code.at(step.sizes(padded if step.captured else sizes)) for step in self.steps]
+        return [stage.code.at(stage.sizes(padded if stage.captured else sizes)) for stage in self.stages]
 
     def run(
         self,
@@ -44,66 +44,67 @@ class Program(StepTable):
         sizes: Sizes,
         padded: Sizes | None = None,
         graphs: Sequence[PieceGraph | None] | None = None,
-        observe: Callable[[Step, Sequence[Any]], None] | None = None,
+        observe: Callable[[Stage, Sequence[Any]], None] | None = None,
     ) -> list[Any]:
-        """Returns the values by slot. Captured steps are replayed from `graphs`, or else called."""
+        """Returns the values by slot. Captured stages are replayed from `graphs`, or else called."""
         padded = padded or sizes
         pads = padded != sizes
         real = [*args, *self.blank]
         wide = list(real) if pads and graphs is None else real
         functions = self.functions(sizes, padded) if graphs is None else None
-        for index, step in enumerate(self.steps):
+        for index, stage in enumerate(self.stages):
             graph = graphs and graphs[index]
             if graph:
-                for slot, buffer in zip(step.staged, graph.buffers, strict=True):
+                for slot, buffer in zip(stage.staged, graph.buffers, strict=True):
                     if pads and slot.axes:
                         rows.fill(buffer, real[slot.index], self.padded_axes(slot.axes, sizes, padded), slot.filler)
                     else:
                         rows.copy_into(buffer, real[slot.index])
                 graph.replay()
                 outputs = graph.outputs
-            elif step.captured and functions:
-                for slot in step.staged if pads else ():
+            elif stage.captured and functions:
+                for slot in stage.staged if pads else ():
                     shape, strides, dtype = self.buffer(slot, padded)
                     wide[slot.index] = torch.empty_strided(shape, strides, dtype=dtype, device=self.trace.device)
                     rows.fill(wide[slot.index], real[slot.index], self.padded_axes(slot.axes, sizes, padded), True)
-                outputs = step.call_piece(functions[index], padded, step.inputs(wide))
-                for output, value in zip(step.outputs, outputs, strict=True):
+                outputs = stage.call_piece(functions[index], padded, stage.inputs(wide))
+                for output, value in zip(stage.outputs, outputs, strict=True):
                     wide[output] = value
             else:
-                function = functions[index] if functions else step.code.at(step.sizes(sizes))
-                inputs = step.inputs(real)
-                if step.unwritten and step.audits > 0:
-                    function = functools.partial(audited, step.segment.nodes[0], step.unwritten, function)
-                if graphs and step.pooled:
-                    outputs = _beside_pool(step, function, inputs)
+                function = functions[index] if functions else stage.code.at(stage.sizes(sizes))
+                inputs = stage.inputs(real)
+                if stage.unwritten and stage.audits > 0:
+                    function = functools.partial(audited, stage.segment.nodes[0], stage.unwritten, function)
+                if graphs and stage.pooled:
+                    outputs = _beside_pool(stage, function, inputs)
                 else:
-                    outputs = tracked(function, *inputs) if step.foreign else function(*inputs)
-                if step.foreign:
-                    self._check_declared(step, sizes, outputs)
-                    step.audits -= not capturing()
-            for output, value in zip(step.outputs, outputs, strict=True):
+                    outputs = tracked(function, *inputs) if stage.foreign else function(*inputs)
+                if stage.foreign:
+                    self._check_declared(stage, sizes, outputs)
+                    if not capturing():
+                        stage.audits -= 1
+            for output, value in zip(stage.outputs, outputs, strict=True):
                 real[output] = value
-            for slot in step.published:
+            for slot in stage.published:
                 value = real[slot.index]
                 if pads and slot.axes:
                     value = rows.cut(value, self.padded_axes(slot.axes, sizes, padded))
                 real[slot.index] = rows.conform(value, slot.strides(*sizes)) if slot.strides else value
             if observe:
-                observe(step, outputs)
-            for freed in step.frees:
+                observe(stage, outputs)
+            for freed in stage.frees:
                 real[freed] = wide[freed] = None
         return real
 
-    def _check_declared(self, step: Step, sizes: Sizes, outputs: Sequence[Any]) -> None:
-        for node, value in zip(step.output_nodes, outputs, strict=True):
+    def _check_declared(self, stage: Stage, sizes: Sizes, outputs: Sequence[Any]) -> None:
+        for node, value in zip(stage.output_nodes, outputs, strict=True):
             spec = facts(node).spec
             if spec is not None:
                 expected = self.evaluator(spec.shape)(*sizes), spec.dtype
                 found = (tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
                 if found != expected:
                     raise ValueError(
-                        f"{describe(step.segment.nodes[0])} returned {found}, but was declared to return {expected}; "
+                        f"{describe(stage.segment.nodes[0])} returned {found}, but was declared to return {expected}; "
                         "correct its `like` or its fake implementation"
                     )
 
@@ -138,12 +139,12 @@ def _view(slot: int, layout: Callable[..., Any], values: Sequence[Any], sizes: S
     return values[slot].as_strided(shape, strides, values[slot].storage_offset() + offset)
 
 
-def _beside_pool(step: Step, function: Function, inputs: Sequence[Any]) -> Sequence[Any]:
+def _beside_pool(stage: Stage, function: Function, inputs: Sequence[Any]) -> Sequence[Any]:
     """Run uncaptured code so that nothing which outlives the call points into the pool."""
-    if step.keeps_inputs:
-        copies = [rows.copy_as(t, t.stride()) if i in step.pooled else t for i, t in enumerate(inputs)]
+    if stage.keeps_inputs:
+        copies = [rows.copy_as(t, t.stride()) if i in stage.pooled else t for i, t in enumerate(inputs)]
         return function(*copies)
-    pool = [inputs[position].untyped_storage() for position in step.pooled]
+    pool = [inputs[position].untyped_storage() for position in stage.pooled]
 
     def owned(value: Any) -> Any:
         if not isinstance(value, Tensor):

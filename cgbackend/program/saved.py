@@ -4,10 +4,11 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from cgbackend import _torch, counters, signals
-from cgbackend.disk.describe import NotPortable, check_targets, describe_target
-from cgbackend.disk.folder import Folder, describe_device, digest
+from cgbackend import _torch, scope
+from cgbackend.cache_dir.describe import NotPortable, check_targets, describe_target
+from cgbackend.cache_dir.folder import Folder, describe_device, digest
 from cgbackend.passes.pieces import Piece
+from cgbackend.scope import signals
 
 Compiled = tuple[Callable[..., Any], str]
 """A function, and the Python text of the condition on its sizes."""
@@ -24,7 +25,7 @@ def folder_for(cache_dir: str | None, piece: Piece, settings: Any) -> Folder | N
         if any(map(callable, _torch.tree_leaves((settings, inductor)))):
             raise NotPortable("Python code among Inductor's settings, such as a custom pass")
     except NotPortable as error:
-        counters.log.warning("A piece is not saved to cache_dir, since it has %s", error)
+        scope.log.warning("A piece is not saved to cache_dir, since it has %s", error)
         return None
     devices = sorted({str(describe_device(spec.device)) for spec in piece.inputs if spec})
     symbols = [(symbol.name, symbol.is_positive) for symbol in piece.symbols]
@@ -40,7 +41,7 @@ def load(folder: Folder) -> list[Compiled]:
             code, condition = pickle.loads(data)
             found.append((_torch.loads_compiled(code), condition))
         except Exception:
-            counters.log.warning("A piece in %s does not load, and is compiled again", folder.path, exc_info=True)
+            scope.log.warning("A piece in %s does not load, and is compiled again", folder.path, exc_info=True)
     return found
 
 
@@ -49,6 +50,6 @@ def save(folder: Folder, function: Callable[..., Any], condition: str) -> None:
     try:
         contents = pickle.dumps((_torch.dumps_compiled(function), condition))
     except Exception:
-        counters.log.warning("A piece is not saved to cache_dir, since torch cannot serialise it", exc_info=True)
+        scope.log.warning("A piece is not saved to cache_dir, since torch cannot serialise it", exc_info=True)
     else:
         folder.write(digest(condition)[:32], contents)

@@ -1,4 +1,4 @@
-"""A partitioned graph as a table of steps over numbered values: what each takes, stages, publishes and frees."""
+"""A partitioned graph as a table of stages over numbered values: what each takes, stages, publishes and frees."""
 
 import functools
 import operator
@@ -45,7 +45,7 @@ class Slot:
 
 
 @dataclass
-class Step:
+class Stage:
     segment: Segment
     code: Code
     captured: bool
@@ -54,17 +54,17 @@ class Step:
     output_nodes: list[fx.Node]
     outputs: list[int]
     staged: list[Slot] = field(default_factory=list)
-    """Inputs that are copied into buffers just before this step."""
+    """Inputs that are copied into buffers just before this stage."""
     strides: list[tuple[int, Callable[..., Sizes]]] = field(default_factory=list)
-    """For a captured step, the strides that its code expects of the inputs at these positions."""
+    """For a captured stage, the strides that its code expects of the inputs at these positions."""
     published: list[Slot] = field(default_factory=list)
     """Outputs that need cutting to their real rows, or other strides, before uncaptured code or the caller has them."""
     pooled: list[int] = field(default_factory=list)
-    """For an uncaptured step, the positions of the inputs that live in the pool."""
+    """For an uncaptured stage, the positions of the inputs that live in the pool."""
     keeps_inputs: bool = False
     foreign: bool = False
     unwritten: list[int] = field(default_factory=list)
-    """For a foreign step, the positions of the inputs that it is taken not to write."""
+    """For a foreign stage, the positions of the inputs that it is taken not to write."""
     audits: int = 3
     """How many more of its calls are checked for that."""
     frees: list[int] = field(default_factory=list)
@@ -88,8 +88,8 @@ def _is_foreign(segment: Segment) -> bool:
     return about.kind in (Kind.DECLARED, Kind.UNDECLARED) and not (about.info and about.info.plain)
 
 
-class StepTable:
-    """With `padded`, that symbol is larger inside captured steps than outside. `held` inputs are never copied."""
+class StageTable:
+    """With `padded`, that symbol is larger inside captured stages than outside. `held` inputs are never copied."""
 
     def __init__(
         self,
@@ -106,16 +106,16 @@ class StepTable:
         self.layouts = proof.layouts if proof and padded is not None else {}
         self.evaluator = functools.cache(functools.partial(evaluator, self.symbols))
         self.slots = {item.node: index for index, item in enumerate(trace.inputs)}
-        self.steps: list[Step] = []
+        self.stages: list[Stage] = []
         self.written = trace.written_roots()
-        self.producers: dict[fx.Node, Step] = {}
+        self.producers: dict[fx.Node, Stage] = {}
         self.held: set[int] = set()
-        self._add_steps(segments, config, held, frozenset(key))
+        self._add_stages(segments, config, held, frozenset(key))
         self._connect()
-        self.num_graphs = sum(step.captured for step in self.steps)
+        self.num_graphs = sum(stage.captured for stage in self.stages)
         self.blank: list[Any] = [None] * (len(self.slots) - len(trace.inputs))
 
-    def _add_steps(
+    def _add_stages(
         self, segments: list[Segment], config: Config, held: Collection[fx.Node], key: frozenset[sympy.Symbol]
     ) -> None:
         trace = self.trace
@@ -151,10 +151,11 @@ class StepTable:
             code = code_for(piece, config, segment.place is not Place.EAGER, free)
             self.slots |= {node: len(self.slots) + index for index, node in enumerate(outputs)}
             sizes = picker([self.symbols.index(symbol) for symbol in symbols])
-            slots = [self.slots[node] for node in inputs], outputs, [self.slots[node] for node in outputs]
-            self.steps.append(Step(segment, code, captured, sizes, *slots, to_stage, strides))
-            code.place = str(self.steps[-1])
-            self.producers |= dict.fromkeys(outputs, self.steps[-1])
+            input_slots, output_slots = ([self.slots[node] for node in nodes] for nodes in (inputs, outputs))
+            stage = Stage(segment, code, captured, sizes, input_slots, outputs, output_slots, to_stage, strides)
+            self.stages.append(stage)
+            code.place = str(stage)
+            self.producers |= dict.fromkeys(outputs, stage)
 
     def _is_free(self, symbol: sympy.Symbol, key: frozenset[sympy.Symbol]) -> bool:
         if self.padded_index is not None and symbol != self.symbols[self.padded_index]:
@@ -189,33 +190,35 @@ class StepTable:
         strict = {self.slots[out.base] for out in self.trace.outputs if isinstance(out, View)}
         self.view_bases = set(strict)
         outside = set(returned)
-        last_use: dict[int, Step] = {}
-        for step in self.steps:
-            last_use |= dict.fromkeys((*step.input_slots, *step.outputs), step)
-            if step.captured:
+        last_use: dict[int, Stage] = {}
+        for stage in self.stages:
+            last_use |= dict.fromkeys((*stage.input_slots, *stage.outputs), stage)
+            if stage.captured:
                 continue
-            outside.update(step.input_slots)
-            if not self._takes_any_strides(step.segment):
-                strict.update(step.input_slots)
-            about = facts(step.segment.nodes[0])
-            step.foreign = _is_foreign(step.segment)
-            if step.foreign:
+            outside.update(stage.input_slots)
+            if not self._takes_any_strides(stage.segment):
+                strict.update(stage.input_slots)
+            about = facts(stage.segment.nodes[0])
+            stage.foreign = _is_foreign(stage.segment)
+            if stage.foreign:
                 roots = {facts(target).root for target in about.writes}
-                step.unwritten = [i for i, slot in enumerate(step.input_slots) if facts(nodes[slot]).root not in roots]
-            step.keeps_inputs = step.foreign and not (about.info and about.info.filler_safe)
-            if step.foreign or about.kind not in (Kind.ATTENTION, Kind.DECLARED):
-                sources = (self.producers.get(nodes[slot]) for slot in step.input_slots)
-                step.pooled = [position for position, source in enumerate(sources) if source and source.captured]
-        for step in self.steps:
-            for node, slot in zip(step.output_nodes, step.outputs, strict=True):
+                stage.unwritten = [
+                    i for i, slot in enumerate(stage.input_slots) if facts(nodes[slot]).root not in roots
+                ]
+            stage.keeps_inputs = stage.foreign and not (about.info and about.info.filler_safe)
+            if stage.foreign or about.kind not in (Kind.ATTENTION, Kind.DECLARED):
+                sources = (self.producers.get(nodes[slot]) for slot in stage.input_slots)
+                stage.pooled = [position for position, source in enumerate(sources) if source and source.captured]
+        for stage in self.stages:
+            for node, slot in zip(stage.output_nodes, stage.outputs, strict=True):
                 spec = facts(node).spec
-                fixed = slot in strict and (step.captured or self._may_be_copied(node, step))
+                fixed = slot in strict and (stage.captured or self._may_be_copied(node, stage))
                 strides = self.evaluator(spec.strides) if spec and fixed else None
-                if strides or (step.captured and slot in outside):
-                    step.published.append(Slot(slot, strides, self.axes(node) if step.captured else None))
-        for slot, step in last_use.items():
+                if strides or (stage.captured and slot in outside):
+                    stage.published.append(Slot(slot, strides, self.axes(node) if stage.captured else None))
+        for slot, stage in last_use.items():
             if slot not in returned:
-                step.frees.append(slot)
+                stage.frees.append(slot)
         self.pool_outputs = [
             (slot, self.evaluator(spec.strides if slot in self.view_bases else spec.dense(self.trace.hints).strides))
             for slot in sorted(returned)
@@ -223,13 +226,13 @@ class StepTable:
             if self.producers[nodes[slot]].captured
         ]
 
-    def _may_be_copied(self, node: fx.Node, step: Step) -> bool:
-        """A view of written storage may not, unless it is all that leaves the step of that storage."""
+    def _may_be_copied(self, node: fx.Node, stage: Stage) -> bool:
+        """A view of written storage may not, unless it is all that leaves the stage of that storage."""
         root = facts(node).root
         if root is node or root not in self.written:
             return True
-        made_here = step.segment.place is Place.COMPILED and root in step.segment.nodes
-        return made_here and [facts(other).root for other in step.output_nodes].count(root) == 1
+        made_here = stage.segment.place is Place.COMPILED and root in stage.segment.nodes
+        return made_here and [facts(other).root for other in stage.output_nodes].count(root) == 1
 
     def _takes_any_strides(self, segment: Segment) -> bool:
         def lenient(node: fx.Node) -> bool:

@@ -7,12 +7,14 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from cgbackend import _torch, counters, progress, registry, strict
+from cgbackend import _torch, scope
 from cgbackend.config import Config
+from cgbackend.ops import registry
 from cgbackend.passes.probe import Unsupported
 from cgbackend.program.compile import require_cpp_compiler
 from cgbackend.program.sharing import Groups, call_keeping_apart, fresh_groups
-from cgbackend.reasons import Reason
+from cgbackend.scope import progress, strict
+from cgbackend.scope.reasons import Reason
 
 
 class Whole:
@@ -22,7 +24,7 @@ class Whole:
         self, gm: fx.GraphModule, example_inputs: Sequence[Any], config: Config, unsupported: Unsupported
     ) -> None:
         self.reason, self.detail = str(unsupported), unsupported.detail
-        counters.note(self.reason, self.detail)
+        scope.note(self.reason, self.detail)
         if self.reason == Reason.GRADIENTS:
             _warn_about_gradients()
         self.function: Callable[..., Any] = gm.forward
@@ -36,11 +38,11 @@ class Whole:
                 require_cpp_compiler(error)
                 raise
             self.function = functools.partial(call_keeping_apart, compiled, fresh)
-            counters.count("compiles")
+            scope.count("compiles")
 
     def __call__(self, *args: Any) -> Any:
         strict.refuse_fallback(self.reason, self.detail)
-        counters.count_uncaptured(self.reason)
+        scope.count_uncaptured(self.reason)
         try:
             return self.function(*args)
         except RuntimeError as error:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,24 +11,25 @@ import sympy
 from torch import Tensor, fx
 
 from cgbackend.config import Config
+from cgbackend.config.modes import CUDAGraphMode
 from cgbackend.dispatch import Plan
 from cgbackend.dispatch.rules import FULL
 from cgbackend.graphs import verify
-from cgbackend.graphs.executor import Executor, Route, Step, routes_from
+from cgbackend.graphs.executor import Executor
+from cgbackend.graphs.routes import Route, Step, plan_routes
 from cgbackend.graphs.variants import Padding
-from cgbackend.modes import CUDAGraphMode
+from cgbackend.memo import remembered
 from cgbackend.passes.last_tokens import wrap_last_tokens
 from cgbackend.passes.padding import IRREGULAR, SIZE_AS_VALUE, Layout, Rows, prove
 from cgbackend.passes.shapes import Sym, condition_test, evaluator, symbols_in
 from cgbackend.passes.trace import Kind, Trace, View, describe, facts
 from cgbackend.program import rows
 from cgbackend.program.schedule import Sizes
-from cgbackend.reasons import Reason
 from cgbackend.runner.staging import Column, Staging
+from cgbackend.scope.reasons import Reason
 
 TOKENS = sympy.Symbol("num_tokens", integer=True, positive=True)
 REQS = sympy.Symbol("num_reqs", integer=True, positive=True)
-_MAX_STEPS = 4096
 
 Counts = tuple[int, int]
 """Tokens and requests."""
@@ -55,7 +56,7 @@ class PaddedGraph:
         """`columns` has the step's tensors, by their position among the graph's inputs."""
         self.trace, self.config, symbols = trace, config, list(trace.symbols)
         storages = {column.memory.untyped_storage() for column in staging.columns}
-        self.steps: dict[Hashable, PaddedStep | Unpaddable] = {}
+        self.plan_step = remembered(self._plan_step)
         self.counts = [(symbols.index(s), which) for which, s in enumerate((TOKENS, REQS)) if s in trace.symbols]
         # The trace's checks see the padded sizes. One that made two axes the same symbol has left no condition.
         self.assumed = [c for c in trace.conditions if c.free_symbols & {TOKENS, REQS}]
@@ -116,23 +117,19 @@ class PaddedGraph:
                 return f"{item.name} has one row for each token or request, but is not among the Runner's inputs"
         return None
 
-    def plan_step(
-        self, key: Hashable, plan: Plan, sizes: Sizes, setting: CUDAGraphMode, copy_outputs: bool
+    def _plan_step(
+        self, plan: Plan, sizes: Sizes, setting: CUDAGraphMode, copy_outputs: bool
     ) -> PaddedStep | Unpaddable:
-        """The answer is kept in `steps`, under `key`."""
         real, padded = (plan.batch.num_tokens, plan.batch.num_reqs), (plan.num_tokens, plan.num_reqs)
-        refusal = None if real == padded else self._refusal(real, sizes)
-        if len(self.steps) >= _MAX_STEPS:
-            self.steps.clear()
-        if refusal is not None:
-            return self.steps.setdefault(key, refusal)
-        routes = routes_from(plan.mode, setting, functools.partial(self.route, plan, sizes))
-        step = Step(routes, plan.reason, real[0], copy_outputs, functools.partial(_trim, self.layouts, real, padded))
+        if real != padded and (refusal := self._refusal(real, sizes)):
+            return refusal
+        route, trim = functools.partial(self.route, plan, sizes), functools.partial(_trim, self.layouts, real, padded)
+        step = plan_routes(plan, setting, route, copy_outputs=copy_outputs, trim=trim)
         if real == padded:
-            return self.steps.setdefault(key, PaddedStep(step, frozenset(), []))
+            return PaddedStep(step, frozenset(), [])
         outputs = enumerate(zip(self.trace.outputs, self.output_layouts, strict=True))
         cuts = [(index, _cutter(layout, real, padded, _shape(out))) for index, (out, layout) in outputs if layout]
-        return self.steps.setdefault(key, PaddedStep(step, frozenset(c.name for c in self.row_indices), cuts))
+        return PaddedStep(step, frozenset(c.name for c in self.row_indices), cuts)
 
     def _refusal(self, real: Counts, sizes: Sizes) -> Unpaddable | None:
         if self.unsafe is not None:

@@ -1,6 +1,7 @@
 """How a Runner's model is traced: the call that Dynamo sees, and which axes are tokens and requests."""
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -8,15 +9,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from cgbackend import _torch, registry
+from cgbackend import _torch
+from cgbackend.cache_dir.describe import outline
 from cgbackend.config import Config
-from cgbackend.context import ForwardContext
-from cgbackend.disk.describe import outline
+from cgbackend.dispatch import Plan
+from cgbackend.ops import registry
+from cgbackend.ops.context import CURRENT, ForwardContext
 from cgbackend.passes.lower import lower
 from cgbackend.passes.trace import Trace, facts, short_name, update
-from cgbackend.reasons import Reason
 from cgbackend.runner.filler import REQS, TOKENS, PaddedGraph
 from cgbackend.runner.staging import Column, Staging
+from cgbackend.scope.reasons import Reason
 from cgbackend.traces.table import Hit, Names, Table
 
 
@@ -28,27 +31,51 @@ def _call(target: tuple[Callable[..., Any], tuple[str, ...], tuple[str, ...]], c
     return model(**{name: getattr(context, name) for name in arguments})
 
 
-class _SqueezesOneRow(Exception):
-    """The trace took a row that `squeeze` removes to stay. It must be made again, with the length fixed at 1."""
+class InStep:
+    """Sets the forward context, and gives the traced call's arguments.
+
+    A step is always in inference mode, so that one trace serves whatever mode the caller is in.
+    """
+
+    def __init__(self, names: Names) -> None:
+        self.names, self.inference = names, _torch.inference_mode(True)
+
+    def __enter__(self) -> Names:
+        self.outer, CURRENT.context = getattr(CURRENT, "context", None), self.names["step"]
+        self.inference.__enter__()
+        return self.names
+
+    def __exit__(self, *error: Any) -> None:
+        CURRENT.context = self.outer
+        self.inference.__exit__(*error)
 
 
-class Frontend:
+class RunnerFrontend:
     limit = 256
 
-    def __init__(self, model: Callable[..., Any], config: Config, staging: Staging) -> None:
-        self.config, self.staging, self.call = config, staging, _call
+    def __init__(self, model: Callable[..., Any], config: Config, staging: Staging, ranks: int | None) -> None:
+        """`ranks` is the size of the Runner's group, if it has one."""
+        self.config, self.staging, self.ranks = config, staging, ranks
         self.target = model, _argument_names(model, staging.names), tuple(column.name for column in staging.columns)
         self.squeezes = False
         """The model needs a trace of its own for one row."""
         self.uncheckable: set[Hashable] = set()
 
+    def names(self, plan: Plan, tensors: dict[str, Any]) -> Names:
+        context = ForwardContext()
+        vars(context).update(tensors, plan=plan)
+        return {"call": _call, "model": self.target, "step": context}
+
+    def in_filler_step(self, plan: Plan) -> InStep:
+        if self.ranks is not None:  # every rank traces and captures the same sizes
+            plan = dataclasses.replace(plan, tokens_across_ranks=(plan.num_tokens,) * self.ranks)
+        views = self.staging.views(plan.num_tokens, plan.num_reqs)
+        return InStep(self.names(plan, views | dict.fromkeys(self.staging.live)))
+
     def add_trace(self, table: Table, names: Names, key: Hashable, variant: Hashable) -> Hit | str:
         if variant in self.uncheckable:
             return Reason.UNCHECKABLE
-        try:
-            found = table.add(names, key)
-        except _SqueezesOneRow:
-            found = table.add(names, key)
+        found = table.add(names, key)
         if found == Reason.UNCHECKABLE:
             self.uncheckable.add(variant)
         return found
@@ -60,11 +87,11 @@ class Frontend:
         # A graph that assumed two rows or more would be wrong for one row that was padded.
         return _torch.sizes_may_be_one(not self.squeezes)
 
-    def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace:
+    def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | None:
         if any(map(_squeezes_rows, gm.graph.nodes)):
             was_known, self.squeezes = self.squeezes, True
             if _torch.guard_on_length_one(gm) and not was_known:
-                raise _SqueezesOneRow
+                return None  # the trace took a row that `squeeze` removes to stay
         columns = self._columns([short_name(_torch.source_name(n)) for n in gm.graph.find_nodes(op="placeholder")])
         ordered = sorted(columns.items(), key=lambda item: not item[1].per_token)
         axes = [(index, column.declared.axis, column.rows(TOKENS, REQS)) for index, column in ordered]

@@ -1,18 +1,30 @@
 """The Plans that a Runner's steps follow."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Hashable
 
-from cgbackend import counters
+from cgbackend import scope
 from cgbackend.dispatch import Batch, Dispatcher, Plan
 from cgbackend.dispatch.rules import FULL, NONE
 from cgbackend.runner.filler import PaddedGraph, Unpaddable
 
 
+def check(batch: Batch, max_num_seqs: int) -> None:
+    try:
+        _check_once(batch, max_num_seqs)
+    except TypeError:  # a field cannot be hashed, and the check names it
+        batch.check(max_num_seqs)
+        raise
+
+
+_check_once = functools.lru_cache(4096)(Batch.check)
+
+
 def dispatch(dispatcher: Dispatcher, batch: Batch, graph: PaddedGraph | None) -> Plan:
     if graph and (blocker := graph.executor.blocker):
-        counters.note(*blocker)
+        scope.note(*blocker)
         return dispatcher.without_full(batch, blocker[0])
     return dispatcher.dispatch(batch)
 
@@ -35,8 +47,8 @@ def exact(plan: Plan, refusal: Unpaddable) -> Plan:
     batch, (reason, detail) = plan.batch, refusal
     if plan.tokens_across_ranks is not None:  # even under NONE, where an idle rank alone would have filler
         raise ValueError(f"ranks must pad to one size, but this model cannot be padded: {detail}")
-    counters.note(reason, detail)
-    counters.count_reason(reason)
+    scope.note(reason, detail)
+    scope.count_reason(reason)
     return dataclasses.replace(plan, num_tokens=batch.num_tokens, num_reqs=batch.num_reqs)
 
 

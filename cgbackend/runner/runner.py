@@ -2,39 +2,37 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import sys
-import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cgbackend import _torch, collector, counters, forking, registry, scope, strict
+from cgbackend import _torch, scope
 from cgbackend.config import Config, flag
-from cgbackend.context import CURRENT, ForwardContext
 from cgbackend.dispatch import Batch, Dispatcher, Plan, agree
 from cgbackend.dispatch.agreement import abandon
 from cgbackend.dispatch.rules import FULL, NONE
-from cgbackend.graphs import cache
-from cgbackend.graphs.executor import Route
-from cgbackend.modes import AttentionSupport
+from cgbackend.graphs.stopwatch import CaptureReport, Stopwatch
+from cgbackend.ops import registry
 from cgbackend.passes.trace import short_name
 from cgbackend.program.schedule import Sizes
 from cgbackend.program.whole import Whole
-from cgbackend.progress import doing
-from cgbackend.reasons import Reason
-from cgbackend.replay import engine_for
 from cgbackend.runner.filler import PaddedGraph, PaddedStep, Unpaddable
-from cgbackend.runner.frontend import Frontend
+from cgbackend.runner.frontend import InStep, RunnerFrontend
 from cgbackend.runner.inputs import Live, Staged
-from cgbackend.runner.plans import checked, dispatch, exact, plans_ahead
+from cgbackend.runner.plans import check, checked, dispatch, exact, plans_ahead
 from cgbackend.runner.staging import Staging
-from cgbackend.statistics import CaptureReport, Stopwatch
+from cgbackend.runner.together import Ahead, Captures, RunnerDispatcher
+from cgbackend.scope import collector, forking, strict
+from cgbackend.scope.progress import doing
+from cgbackend.scope.reasons import Reason
+from cgbackend.session import Session
+from cgbackend.traces.calls import run_untraced
 from cgbackend.traces.table import Hit, Names, Table, Traced
-
-_MAX_PLANS = 4096
 
 
 class Verdict(NamedTuple):
@@ -43,15 +41,6 @@ class Verdict(NamedTuple):
     graph: PaddedGraph | None
     unsafe: str | None
     """Why the model cannot be padded."""
-
-
-class Ahead(NamedTuple):
-    """Graphs that `capture()` made."""
-
-    plan: Plan
-    traced: Traced
-    route: Route
-    entry: cache.Entry
 
 
 class Runner:
@@ -80,19 +69,18 @@ class Runner:
         self._copy, self._skip_guards = flag("copy_outputs", copy_outputs), flag("skip_guards", skip_guards)
         module = getattr(model, "__self__", model)
         owners = (self, module) if isinstance(module, torch.nn.Module) else (self,)
-        self._scope = scope.Scope(tuple(map(counters.of, owners)), self.config.strict, self.config.progress)
+        self._session = Session(self.config)
+        self._scope = self._session.new_scope(*owners)
         self._staging = Staging(inputs or {}, self.config, self._device)
-        self._frontend = Frontend(model, self.config, self._staging)
+        self._frontend = RunnerFrontend(model, self.config, self._staging, None if group is None else group.size())
         self._table = Table(self._frontend)
         self._lock = forking.new_lock()
         self._verdicts: dict[Hashable, Verdict] = {}
         self._dispatcher: Dispatcher | None = None
-        self._plans: dict[Batch, Plan] = {}
+        self._dispatch = functools.lru_cache(4096)(dispatch)
         self._vouched_for: dict[Hashable, Traced] = {}
         """With `skip_guards`, the trace of each kind of step that has run FULL."""
-        self._together: dict[Hashable, tuple[int, list[Ahead]]] = {}
-        """For each variant, the number of the capture that all ranks made together, and its FULL graphs."""
-        self._capture_numbers = itertools.count(1)
+        self._captures = Captures(self._frontend, self._table, self._lock)
 
     @property
     def dispatcher(self) -> Dispatcher:
@@ -101,14 +89,9 @@ class Runner:
             return self._dispatcher
         with self._lock, scope.entered(self._scope), scope.warming_up():
             graph = (next(iter(self._verdicts.values()), None) or self._verdict(None)).graph
-        support = graph.executor.support if graph else AttentionSupport.ALWAYS
-        dispatcher = Dispatcher(self.config, support, dcp_capturable=self.config.capture_collectives)
-        if graph and (blocker := graph.executor.blocker):
-            counters.note(*blocker)
-            dispatcher.full_ready, dispatcher.not_ready_reason = lambda variant: 0, blocker[0]
-        elif graph and graph.executor.has_collective:
-            runner = weakref.ref(self)
-            dispatcher.full_ready = lambda variant: alive._full_ready(variant) if (alive := runner()) else 0
+            dispatcher = RunnerDispatcher(self.config, graph, self._captures)
+            if dispatcher.blocker:
+                scope.note(*dispatcher.blocker)
         if self._verdicts:  # else the model could not be traced just now, and its attention is still unknown
             self._dispatcher = dispatcher
         return dispatcher
@@ -118,15 +101,12 @@ class Runner:
         if not isinstance(batch, Batch | Plan):
             raise TypeError(f"run takes a Batch or a Plan first; got {type(batch).__name__}")
         plan, batch = (batch, batch.batch) if isinstance(batch, Plan) else (None, batch)
-        token = scope.CURRENT.set(self._scope)
-        try:
+        with scope.entered(self._scope):
             return self._run(batch, plan, tensors)
-        finally:
-            scope.CURRENT.reset(token)
 
     def _run(self, batch: Batch, plan: Plan | None, tensors: Mapping[str, Any]) -> Any:
         try:
-            known = self._known_plan(batch)
+            check(batch, self.config.max_num_seqs)
             live = self._staging.check(batch, tensors)
             with self._lock:
                 verdict = self._verdicts.get(batch.variant) or self._verdict(batch.variant)
@@ -137,7 +117,7 @@ class Runner:
                 abandon(error, self._group)
             raise
         with self._lock:
-            plan = (known or self._plan(batch, verdict.graph)) if plan is None else checked(self.dispatcher, plan)
+            plan = self._plan(batch, verdict.graph) if plan is None else checked(self.dispatcher, plan)
             if not plan.num_tokens:
                 return None
             if verdict.graph and verdict.graph.tied and batch.num_tokens == batch.num_reqs:
@@ -146,31 +126,15 @@ class Runner:
                 plan = exact(plan, Unpaddable(Reason.EXACT_SIZES, verdict.unsafe))
             return self._step(plan, tensors, live)
 
-    def _known_plan(self, batch: Batch) -> Plan | None:
-        """None for a Batch that is valid but new."""
-        try:
-            plan = self._plans.get(batch)
-        except TypeError:  # a field cannot be hashed, and the check names it
-            batch.check(self.config.max_num_seqs)
-            raise
-        if plan is None:
-            batch.check(self.config.max_num_seqs)
-        return plan
-
     def _plan(self, batch: Batch, graph: PaddedGraph | None) -> Plan:
         if self._group is not None:
             return agree([(self.dispatcher, batch)], self._group)[0]
-        if len(self._plans) >= _MAX_PLANS:
-            self._plans.clear()
-        plan = dispatch(self.dispatcher, batch, graph)
-        if batch.variant in self._verdicts:
-            self._plans[batch] = plan
-        return plan
+        return self._dispatch(self.dispatcher, batch, graph)
 
     def _step(self, plan: Plan, tensors: Mapping[str, Any], live: dict[str, Any]) -> Any:
         views = self._staging.views(plan.num_tokens, plan.num_reqs)
         inference = torch.is_inference_mode_enabled()
-        with _InStep(self._frontend, plan, views | live) as names:
+        with InStep(self._frontend.names(plan, views | live)) as names:
             hit = self._find(names, plan)
             if isinstance(hit, str):
                 return self._step_without_graphs(hit, plan, tensors, live, inference)
@@ -178,8 +142,7 @@ class Runner:
             if isinstance(graph, Whole):
                 return self._step_without_graphs(hit, plan, tensors, live, inference)
             batch, sizes = plan.batch, graph.executor.read_sizes(hit.args)
-            key = _kind(plan), batch.num_tokens, batch.num_reqs, plan.reason, plan.tokens_across_ranks is None, sizes
-            padded = graph.steps.get(key) or graph.plan_step(key, plan, sizes, self.dispatcher.mode, self._copy)
+            padded = graph.plan_step(plan, sizes, self.dispatcher.mode, self._copy)
             if isinstance(padded, PaddedStep):
                 self._staging.stage(views, tensors, batch.num_tokens, padded.row_indices)
                 outputs = self._run_graph(hit, sizes, padded, plan, inference)
@@ -190,7 +153,7 @@ class Runner:
                     # The result takes an input or its sizes as they are, past the graph that would cut and copy them.
                     if padded.row_indices:  # as the caller gave them, and not wrapped
                         self._staging.stage(views, tensors, batch.num_tokens)
-                    names = _names(self._frontend, plan, self._staging.real_rows(views, batch) | live)
+                    names = self._frontend.names(plan, self._staging.real_rows(views, batch) | live)
                 return hit.result(names, outputs)
         return self._step(exact(plan, padded), tensors, live)
 
@@ -217,48 +180,42 @@ class Runner:
             outputs[index] = cut(outputs[index])
         for index in graph.staged_outputs:
             outputs[index] = outputs[index].clone()
-        for index in () if inference else graph.fresh_outputs:
-            outputs[index] = _for_caller(outputs[index])
+        if not inference:
+            for index in graph.fresh_outputs:
+                outputs[index] = _for_caller(outputs[index])
         return outputs
 
     def _step_without_graphs(
         self, found: Hit | str, plan: Plan, tensors: Mapping[str, Any], live: dict[str, Any], inference: bool
     ) -> Any:
         """Nothing is known of what the model does with its rows, so it gets the real ones, in memory of their own."""
-        strict.refuse_fallback(found if isinstance(found, str) else found.traced.graph.reason)
+        reason = found if isinstance(found, str) else found.traced.graph.reason
+        strict.refuse_fallback(reason)
         batch = plan.batch
         if (plan.num_tokens, plan.num_reqs) != (batch.num_tokens, batch.num_reqs):
-            detail = found if isinstance(found, str) else found.traced.graph.reason
             with _torch.inference_mode(inference):
-                return self._step(exact(plan, Unpaddable(Reason.EXACT_SIZES, detail)), tensors, live)
+                return self._step(exact(plan, Unpaddable(Reason.EXACT_SIZES, reason)), tensors, live)
         views = self._staging.views(plan.num_tokens, plan.num_reqs)
         self._staging.stage(views, tensors, batch.num_tokens)
         own = self._staging.real_rows(views, batch)
         versions = {name: _torch.version(tensor) for name, tensor in own.items()}
-        with _InStep(self._frontend, plan, own | live) as names:
+        with InStep(self._frontend.names(plan, own | live)) as names:
             hit = None if isinstance(found, str) else self._table.find(names, _kind(plan))
             if hit is not None:
                 result = hit.result(names, hit.traced.graph(*hit.args))
             else:
-                result = names["call"](names["model"], names["step"])
-                counters.count_uncaptured(found if isinstance(found, str) else Reason.UNCHECKABLE)
+                result = run_untraced(names, found if isinstance(found, str) else Reason.UNCHECKABLE)
         for name, tensor in own.items():
             if (given := tensors.get(name)) is not None and _torch.version(tensor) != versions[name]:
                 given.copy_(tensor[tuple(map(slice, given.shape))])
         return result if inference else _torch.tree_map_only(Tensor, _for_caller, result)
-
-    def _in_filler_step(self, plan: Plan) -> "_InStep":
-        if self._group is not None:  # every rank traces and captures the same sizes
-            plan = dataclasses.replace(plan, tokens_across_ranks=(plan.num_tokens,) * self._group.size())
-        views = self._staging.views(plan.num_tokens, plan.num_reqs)
-        return _InStep(self._frontend, plan, views | dict.fromkeys(self._staging.live))
 
     def _verdict(self, variant: Hashable) -> Verdict:
         """Trace at the largest size, where the token axes are symbols and the graph can be judged."""
         num_tokens = max(self.config.sizes[-1], 2)
         batch = Batch(num_tokens, min(num_tokens, max(self.config.max_num_seqs, 2)), variant=variant)
         plan = Plan(NONE, num_tokens, batch.num_reqs, "tracing", batch)
-        with self._in_filler_step(plan) as names:
+        with self._frontend.in_filler_step(plan) as names:
             try:
                 hit = self._find(names, plan)
             except _torch.TracingError as error:
@@ -278,28 +235,27 @@ class Runner:
 
     def capture(self, variant: Hashable = None, *, progress: bool = True) -> CaptureReport:
         """Compile and capture every size now. It changes no state. Ranks whose model has collectives all call it."""
-        stopwatch, progress = Stopwatch(), flag("progress", progress) and self.config.progress
-        in_scope = scope.entered(self._scope._replace(progress=progress))
+        stopwatch, progress = Stopwatch(self._scope), flag("progress", progress) and self.config.progress
+        in_scope = scope.entered(dataclasses.replace(self._scope, progress=progress))
         with self._lock, in_scope, scope.warming_up(), collector.paused():
             graph, unsafe = self._verdicts.get(variant) or self._verdict(variant)
             if self._group is not None and graph and graph.executor.has_collective:
                 agree([(self.dispatcher, Batch(0, 0))], self._group)  # with other sizes, the warm-ups would not match
-            self._together.pop(variant, None)
-            number = next(self._capture_numbers)
+            self._captures.begin(variant)
             plans = [] if unsafe or graph is None else plans_ahead(graph, self.dispatcher, variant)
             captured = []
             for done, plan in enumerate(plans):
                 with doing(f"Size {done + 1} of {len(plans)}"):
                     captured.append(self._capture_ahead(plan))
-            self._together[variant] = number, [ahead for ahead in captured if ahead and ahead.plan.mode is FULL]
+            self._captures.finish(variant, [ahead for ahead in captured if ahead and ahead.plan.mode is FULL])
         report = stopwatch.report(self._device, unsafe and f"{Reason.EXACT_SIZES}: {unsafe}")
-        counters.log.info("%s", report)
+        scope.log.info("%s", report)
         if progress:
             print(f"cgbackend: {report}", file=sys.stderr)
         return report
 
     def _capture_ahead(self, plan: Plan) -> Ahead | None:
-        with self._in_filler_step(plan) as names:
+        with self._frontend.in_filler_step(plan) as names:
             hit = self._find(names, plan)
             if isinstance(hit, str) or isinstance(graph := hit.traced.graph, Whole) or graph.unsafe is not None:
                 return None
@@ -310,46 +266,6 @@ class Runner:
                 graph.executor.refuse_fallback(plan.reason)
             entry = graph.executor.capture_ahead(hit.args, sizes, route, graph.without_effect(hit.args))
         return entry and Ahead(plan, hit.traced, route, entry)
-
-    def _full_ready(self, variant: Hashable) -> int:
-        """The capture's number, if its graphs are all there and the model's storage is where they expect it."""
-        with self._lock, engine_for(self._device).lock:
-            cache.collect()
-            number, together = self._together.get(variant, (0, []))
-            if not together or not all(ahead.entry.graphs for ahead in together):
-                return 0
-            for plan, traced, route, entry in {ahead.traced: ahead for ahead in together}.values():
-                with self._in_filler_step(plan) as names:
-                    hit = self._table.find_by_weights(traced, names)
-                    if hit is None or not traced.graph.executor.would_replay(entry, hit.args, route):
-                        return 0
-            return number
-
-
-class _InStep:
-    """Sets the forward context, and gives the traced call's arguments.
-
-    A step is always in inference mode, so that one trace serves whatever mode the caller is in.
-    """
-
-    def __init__(self, frontend: Frontend, plan: Plan, tensors: dict[str, Any]) -> None:
-        self.names = _names(frontend, plan, tensors)
-        self.inference = _torch.inference_mode(True)
-
-    def __enter__(self) -> Names:
-        self.outer, CURRENT.context = getattr(CURRENT, "context", None), self.names["step"]
-        self.inference.__enter__()
-        return self.names
-
-    def __exit__(self, *error: Any) -> None:
-        CURRENT.context = self.outer
-        self.inference.__exit__(*error)
-
-
-def _names(frontend: Frontend, plan: Plan, tensors: dict[str, Any]) -> Names:
-    context = ForwardContext()
-    vars(context).update(tensors, plan=plan)
-    return {"call": frontend.call, "model": frontend.target, "step": context}
 
 
 def _kind(plan: Plan) -> Hashable:

@@ -12,6 +12,7 @@ from cgbackend import _torch
 from cgbackend.config import Config
 from cgbackend.dispatch import Batch
 from cgbackend.dispatch.batch import is_present, is_set
+from cgbackend.memo import remembered
 from cgbackend.runner.inputs import Live, PerRequest, PerToken, RequestOffsets, Staged
 
 _MAX_VIEWS = 4096
@@ -34,7 +35,7 @@ class Column:
         self.per_token, self.extra = isinstance(declared, PerToken), int(isinstance(declared, RequestOffsets))
         self.shape_for = functools.lru_cache(_MAX_VIEWS)(declared.shape_for)
         self.views: dict[int, Tensor] = {}
-        self.places: dict[tuple[torch.Size, torch.Size], tuple[Tensor, Tensor]] = {}
+        self._kept_parts = remembered(self._parts_of_kept_view)
 
     def _allocate(self, rows: int) -> Tensor:
         with _torch.inference_mode(False):
@@ -64,16 +65,16 @@ class Column:
         padded = view.shape
         if shape == padded:
             return view, None
-        parts = self.places.get((shape, padded))
-        if parts is None:
-            parts = self.split(view, shape[self.declared.axis])
-            if parts[0].shape != shape:  # narrower than its declared width
-                parts = parts[0].narrow(-1, 0, shape[-1]), view
-            if padded[self.declared.axis] <= self.capacity:
-                if len(self.places) >= _MAX_VIEWS:
-                    self.places.clear()
-                self.places[shape, padded] = parts
-        return parts
+        rows = padded[self.declared.axis]
+        return self._kept_parts(rows, shape) if rows <= self.capacity else self._parts(view, shape)
+
+    def _parts_of_kept_view(self, rows: int, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        return self._parts(self.view(rows), shape)
+
+    def _parts(self, view: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        real, filler = self.split(view, shape[self.declared.axis])
+        is_narrow = real.shape != shape
+        return (real.narrow(-1, 0, shape[-1]), view) if is_narrow else (real, filler)
 
     def wrapped(self, indices: Tensor | None, num_tokens: int) -> Tensor | None:
         """Indices of token rows, with none negative."""

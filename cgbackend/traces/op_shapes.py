@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from cgbackend import _torch
-from cgbackend.disk.describe import NotPortable
+from cgbackend.cache_dir.describe import NotPortable
 from cgbackend.passes.shapes import Sym, substitute
 from cgbackend.passes.trace import Kind, Trace, describe, facts
 

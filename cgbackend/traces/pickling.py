@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from cgbackend import _torch, registry
+from cgbackend import _torch
+from cgbackend.cache_dir.describe import NotPortable, describe_target
+from cgbackend.cache_dir.folder import seal, unseal
 from cgbackend.config import Config
-from cgbackend.disk.describe import NotPortable, describe_target
-from cgbackend.disk.folder import seal, unseal
+from cgbackend.ops import registry
 from cgbackend.passes.trace import Trace
 
 

@@ -9,17 +9,21 @@ from typing import Any, Protocol
 
 from torch import fx
 
-from cgbackend import _torch, collector, counters, progress
+from cgbackend import _torch, scope
 from cgbackend._torch import Check, Compare
 from cgbackend.config import Config
-from cgbackend.graphs.op_state import stale_read, stale_read_in_whole
+from cgbackend.graphs.watch.op_state import stale_read, stale_read_in_whole
 from cgbackend.passes.probe import Unsupported
 from cgbackend.passes.trace import Kind, Trace, facts
 from cgbackend.program.whole import Whole
+from cgbackend.scope import collector, progress
 from cgbackend.traces.script import Script, write_script
 
 STEP = "L['step']"
 _WEIGHT_TABLE = re.compile(r"\._(parameters|buffers)\b")
+_WHOLE_REGISTRY = re.compile(r"(len\()?G\['\w+'\]\._CAN_RECORD_REGISTRY\)?")
+"""transformers adds to it each class of model that is built, and a step looks up its own. Each entry that it reads
+has a check. One of the whole would cost a model its traces whenever another kind is loaded."""
 
 
 class Frontend(Protocol):
@@ -35,7 +39,8 @@ class Frontend(Protocol):
     def settings(self) -> contextlib.AbstractContextManager[Any]:
         """In force while Dynamo traces."""
 
-    def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace: ...
+    def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | None:
+        """None if the graph has shown that the call must be traced again, under what `settings` now gives."""
 
     def plan(self, trace: Trace) -> Any:
         """What the caller runs for this trace."""
@@ -78,27 +83,35 @@ class Record:
 
 def make_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any]) -> Record:
     """The caller holds the compile lock. Raises as `_torch.trace` does."""
+    with progress.doing("Tracing the model"), collector.paused():
+        record = None
+        while record is None:
+            with frontend.settings():
+                record = _try_to_record(frontend, code, names)
+    scope.count("traces")
+    return record
 
-    def backend(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | Whole:
+
+def _try_to_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any]) -> Record | None:
+    def backend(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | Whole | None:
         try:
             trace = frontend.lower(gm, example_inputs)
         except Unsupported as unsupported:
             if refuse := stale_read_in_whole(gm):
                 refuse()
             return Whole(gm, example_inputs, frontend.config, unsupported)
-        if refuse := stale_read(trace):
+        if trace is not None and (refuse := stale_read(trace)):
             refuse()
         return trace
 
-    with progress.doing("Tracing the model"), collector.paused(), frontend.settings():
-        tracing = _torch.trace(code, names, backend)
-        # A trace that appends to a list assumes the list's length, and so would serve one call only.
-        lists = {text: value for text, value in tracing.changed.items() if _torch.is_list(value) and STEP not in text}
-        blind = _without_reading(lists, tracing, code, names, backend) if lists else None
-        to_save = frontend.config.cache_dir is not None
-        record = _record(tracing, [], to_save) if blind is None else _record(blind, list(lists), to_save)
-    counters.count("traces")
-    return record
+    tracing = _torch.trace(code, names, backend)
+    if tracing.graph is None:
+        return None
+    # A trace that appends to a list assumes the list's length, and so would serve one call only.
+    lists = {text: value for text, value in tracing.changed.items() if _torch.is_list(value) and STEP not in text}
+    blind = _without_reading(lists, tracing, code, names, backend) if lists else None
+    to_save = frontend.config.cache_dir is not None
+    return _record(tracing, [], to_save) if blind is None else _record(blind, list(lists), to_save)
 
 
 def _without_reading(
@@ -115,7 +128,7 @@ def _without_reading(
 
 
 def _record(tracing: _torch.Tracing, lists: list[str], to_save: bool) -> Record:
-    checks = [check for check in _with_real_lists(tracing.checks, lists) if not _is_about_stand_ins(check.text)]
+    checks = [check for check in _with_real_lists(tracing.checks, lists) if _matters(check.text)]
     inner = tracing.graph.inner if isinstance(tracing.graph, Trace) else []
     graph_inputs = [*tracing.inputs, *(tracing.inputs[index] + path for index, path in inner)]
     inputs = dict(enumerate([*graph_inputs, *lists]))
@@ -144,7 +157,7 @@ def _record(tracing: _torch.Tracing, lists: list[str], to_save: bool) -> Record:
 
 
 def _unguarded_script(unguarded: _torch.Unguarded) -> Script | str:
-    checks = [Check(text) for text in unguarded.texts if not _is_about_stand_ins(text)]
+    checks = [Check(text) for text in unguarded.texts if _matters(text)]
     return unguarded.obstacle or write_script(checks, {})
 
 
@@ -155,6 +168,10 @@ def _with_real_lists(checks: list[Check], lists: list[str]) -> list[Check]:
         checks = [c._replace(text=c.text.replace(stand_in, f" is {text}")) for c in checks]
         checks += [Check(f"type({text})"), *(Check(f"{text} is {other}") for other in lists[:index])]
     return checks
+
+
+def _matters(text: str) -> bool:
+    return not _is_about_stand_ins(text) and not _WHOLE_REGISTRY.fullmatch(text)
 
 
 def _is_about_stand_ins(text: str) -> bool:

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cgbackend import _torch, counters, registry
-from cgbackend.disk.contents import Contents
-from cgbackend.disk.describe import NotPortable, check_targets, describe, is_namespace
-from cgbackend.disk.folder import Folder, describe_device, digest
+from cgbackend import _torch, scope
+from cgbackend.cache_dir.contents import Contents
+from cgbackend.cache_dir.describe import NotPortable, check_targets, describe, is_namespace
+from cgbackend.cache_dir.folder import Folder, describe_device, digest
+from cgbackend.ops import registry
+from cgbackend.ops.split import describe_split_op, split_op_key
 from cgbackend.passes.trace import Trace
-from cgbackend.split import describe_split_op, split_op_key
 from cgbackend.traces import pickling
 from cgbackend.traces.op_shapes import op_shapes
 from cgbackend.traces.record import Frontend, Record
@@ -57,7 +58,7 @@ class SavedTraces:
                 entry = self.read[path]
                 record = entry and _load(entry, names)
             except Exception as error:  # it names a module, an op or an attribute that this process lacks
-                counters.log.debug("%s does not fit: %r", path, error)
+                scope.log.debug("%s does not fit: %r", path, error)
                 continue
             if record:
                 yield record
@@ -70,9 +71,9 @@ class SavedTraces:
             entry = _entry(record, names)
             contents = pickling.dumps(entry)
         except NotPortable as error:
-            counters.log.warning("A trace is not saved to cache_dir, since it depends on %s", error)
+            scope.log.warning("A trace is not saved to cache_dir, since it depends on %s", error)
         except Exception:
-            counters.log.warning(
+            scope.log.warning(
                 "A trace is not saved to cache_dir, since it cannot be described or pickled", exc_info=True
             )
         else:

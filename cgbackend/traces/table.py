@@ -9,11 +9,12 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from cgbackend import _torch, counters, signals, strict
+from cgbackend import _torch, scope
 from cgbackend.passes.trace import short_name
 from cgbackend.program.schedule import picker
 from cgbackend.program.whole import Whole
-from cgbackend.reasons import Reason
+from cgbackend.scope import signals, strict
+from cgbackend.scope.reasons import Reason
 from cgbackend.traces.record import Frontend, Record, make_record
 from cgbackend.traces.saved import SavedTraces
 from cgbackend.traces.script import Script
@@ -30,8 +31,8 @@ _MAX_KEYS = 4096
 class Checks:
     """A script with what it read from the call that it was made for."""
 
-    def __init__(self, script: Script, scope: dict[str, Any], names: Names) -> None:
-        self.script, self.read = script, types.FunctionType(script.code, scope)
+    def __init__(self, script: Script, namespace: dict[str, Any], names: Names) -> None:
+        self.script, self.read = script, types.FunctionType(script.code, namespace)
         values, objects, tensors, _ = self.read(names)
         self.values = snapshot(values)
         self.objects = [_reference(value) for value in objects]
@@ -54,9 +55,7 @@ class Checks:
         try:
             pairs = zip(self.script.values, self.read(names)[0], self.values, strict=True)
             return [text for text, found, wanted in pairs if found != wanted]
-        except Exception as error:
-            if signals.is_from_handler(error):
-                raise
+        except Exception:
             return None
 
     def differences(self, names: Names) -> list[str] | None:
@@ -81,9 +80,7 @@ class Checks:
                     found.append(f"`{text}` has shape {list(tensor.shape)}, and had {layout[0]}".replace("None", "any"))
                 elif not _fits(tensor.stride(), layout[1]):
                     found.append(f"`{text}` has strides {list(tensor.stride())}")
-        except Exception as error:
-            if signals.is_from_handler(error):
-                raise
+        except Exception:
             return None
         return [re.sub(r"\bstep\[1\]\['(\w+)'\]", r"\1", short_name(text)) for text in found]
 
@@ -112,9 +109,9 @@ class Traced:
     """A record, bound to this process's objects."""
 
     def __init__(self, record: Record, frontend: Frontend, names: Names) -> None:
-        self.record, scope = record, _torch.guard_scope(record.globals)
+        self.record, namespace = record, _torch.guard_scope(record.globals)
         self.step, self.model, self.weights = (
-            Checks(script, scope, names) for script in (record.step, record.model, record.weights)
+            Checks(script, namespace, names) for script in (record.step, record.model, record.weights)
         )
         order = [*record.step.inputs, *record.model.inputs]
         positions = sorted(range(len(order)), key=order.__getitem__)
@@ -246,5 +243,5 @@ def _hit(traced: Traced, inputs: tuple[Any, ...]) -> Hit:
 
 
 def _noted(reason: Reason, detail: str) -> Reason:
-    counters.note(reason, detail)
+    scope.note(reason, detail)
     return reason

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import cgbackend
 from cgbackend import split_op
-from cgbackend.replay import engine_for
-from cgbackend.replay.guard import capturing
+from cgbackend.engines import engine_for
+from cgbackend.engines.guard import capturing
 from tests.faults.twins import Between, Net, Twins
 
 
@@ -55,7 +55,7 @@ WAITS = {
 def either_graph(request, monkeypatch):
     """Torch's own graphs must recover too, on a release where they are not the engine's choice."""
     if request.param == "torch":
-        from cgbackend.replay.cuda_graphs import TorchGraph
+        from cgbackend.engines.cuda_graphs import TorchGraph
 
         monkeypatch.setattr(engine_for(torch.device("cuda")), "graph_type", TorchGraph)
 

@@ -46,7 +46,9 @@ def no_triton(monkeypatch):
 @pytest.fixture(autouse=True)
 def nothing_built(monkeypatch):
     """Triton remembers each build, failed or not, so these tests get caches of their own."""
-    from cgbackend.kernels import decode_triton, merge_triton, paged_triton
+    from cgbackend.kernels.cuda import decode as decode_triton
+    from cgbackend.kernels.cuda import merge as merge_triton
+    from cgbackend.kernels.cuda import paged as paged_triton
 
     for module in (decode_triton, merge_triton, paged_triton):
         for kernel in vars(module).values():

@@ -3,8 +3,8 @@
 import warnings
 
 from cgbackend.config import Config
+from cgbackend.config.modes import AttentionSupport, CUDAGraphMode
 from cgbackend.dispatch import Batch, Dispatcher
-from cgbackend.modes import AttentionSupport, CUDAGraphMode
 
 MODES = list(CUDAGraphMode.__members__)
 SIZES = (1, 2, 4, 8, 16, 32)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from cgbackend.dispatch import Batch, agree
 from cgbackend.dispatch.agreement import MAX_PASSES
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.dispatch.cases import KINDS, MODES, brief, decode, make
 from tests.ranks import RankDied, run_ranks
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cgbackend.config import Config
-from cgbackend.modes import CUDAGraphMode
+from cgbackend.config.modes import CUDAGraphMode
 
 OPTIONS = [field.name for field in dataclasses.fields(Config)]
 EngineMode = enum.Enum("EngineMode", {"FULL_DECODE_ONLY": (2, 0)})

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from cgbackend.dispatch import Batch
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.dispatch.cases import KINDS, MODES, brief, decode, make
 
 # The kind that decides a pair, from the most demanding down, and what it gets in each mode.

@@ -4,8 +4,8 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cgbackend.config.modes import AttentionSupport
 from cgbackend.dispatch import Batch
-from cgbackend.modes import AttentionSupport
 from tests.dispatch.cases import MODES, brief, decode, make
 
 dispatchers = st.builds(

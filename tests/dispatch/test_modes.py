@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from cgbackend.config import Config
+from cgbackend.config.modes import AttentionSupport
 from cgbackend.dispatch import Batch, Dispatcher
-from cgbackend.modes import AttentionSupport
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.dispatch.cases import MODES, brief, decode, make
 
 # mode -> what a uniform decode gets, what any other batch gets, what either gets in place of FULL

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import cgbackend
 from cgbackend import Batch, Config, Runner
-from cgbackend.reasons import Reason
-from cgbackend.replay.cpu import CPUEngine
+from cgbackend.engines.cpu import CPUEngine
+from cgbackend.scope.reasons import Reason
 from examples import expert_parallel as moe
 from tests.helpers import counting
 from tests.ranks import run_ranks

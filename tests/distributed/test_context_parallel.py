@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import cgbackend
 from cgbackend import Batch, Runner
 from cgbackend.integrations.paged import PagedModel
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from examples.context_parallel import sharded_engine
 from examples.continuous_batching import PROMPTS
 from examples.paging import Pages, Request, Span

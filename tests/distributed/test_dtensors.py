@@ -7,8 +7,9 @@ from transformers import AutoModelForCausalLM
 
 import cgbackend
 from cgbackend.integrations.transformers import enable
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.distributed.support import on_ranks
+from tests.helpers import details as noted
 from tests.helpers import tiny_model
 from tests.models.compare import generate_both, prompts
 
@@ -24,7 +25,7 @@ def generate(rank, world_size, folder):
     return (
         generate_both(model, plain, inputs).modes,
         set(cgbackend.stats().reasons),
-        cgbackend.counters.COUNTERS.details,
+        noted(),
     )
 
 

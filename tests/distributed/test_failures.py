@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import cgbackend
 from cgbackend import Batch
-from cgbackend.reasons import Reason
-from cgbackend.replay.cpu import CPUEngine
+from cgbackend.engines.cpu import CPUEngine
+from cgbackend.scope.reasons import Reason
 from tests.distributed.support import Rank, collectives, on_ranks
 from tests.ranks import RankDied
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import cgbackend
 from cgbackend import Batch, PerToken, Runner
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.distributed.support import collectives, config, mode_of, on_ranks
 from tests.helpers import compiled
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import cgbackend
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.helpers import compiled, counting
 
 

@@ -7,7 +7,7 @@ import torch
 
 import cgbackend
 from cgbackend.passes import padding
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.helpers import compiled
 
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import cgbackend
 from cgbackend import Batch, Config, PerToken, Runner
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.helpers import compiled, counting
 
 VALUES = (0.7, 1.3, 0.9, 2.1, 0.35, -1.7, 1.0)

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 import cgbackend
 from cgbackend import Batch, Config, PerToken, Runner
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.helpers import compiled, counting
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import cgbackend
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.helpers import compiled, counting
 
 litgpt = pytest.importorskip("litgpt")

@@ -11,7 +11,7 @@ import torch
 
 import cgbackend
 from cgbackend import Batch
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.faults.twins import Between, Twins, rows
 
 pytestmark = pytest.mark.inductor

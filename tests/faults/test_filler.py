@@ -7,7 +7,7 @@ from torch import nn
 
 import cgbackend
 from cgbackend import Batch, PerRequest, PerToken, RequestOffsets, forward_context, split_op
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.faults.twins import ROWS, WIDTH, Between, Net, Twins, attend, rows
 
 

@@ -13,11 +13,11 @@ import torch
 from hypothesis import Phase, given, seed, settings
 
 import cgbackend
-from cgbackend.graphs import cache, executor, variants
+from cgbackend.graphs import executor, store, variants
 from cgbackend.passes import padding
-from cgbackend.reasons import Reason
 from cgbackend.runner import filler
 from cgbackend.runner.staging import Staging
+from cgbackend.scope.reasons import Reason
 from tests.faults.programs import program_for_inductor, programs, run
 from tests.faults.twins import Mismatch
 
@@ -91,7 +91,7 @@ def test_a_copy_that_inductor_drops_is_caught(monkeypatch):
 
 
 def without_address_check(monkeypatch):
-    for module in (cache, executor):
+    for module in (store, executor):
         monkeypatch.setattr(module, "data_ptr", lambda tensor: 0)
 
 

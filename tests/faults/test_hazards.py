@@ -8,8 +8,8 @@ import torch
 
 import cgbackend
 from cgbackend import split_op
-from cgbackend.reasons import Reason
-from cgbackend.replay.guard import capturing
+from cgbackend.engines.guard import capturing
+from cgbackend.scope.reasons import Reason
 from tests.faults.twins import Between, Net, Twins, check, rows
 from tests.helpers import counting
 

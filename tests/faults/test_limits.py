@@ -6,9 +6,9 @@ import torch
 import cgbackend
 from cgbackend import Batch, Config, split_op
 from cgbackend.config import MAX_NUM_SIZES, MAX_SIZE
-from cgbackend.graphs import cache
-from cgbackend.reasons import Reason
-from cgbackend.replay import engine_for
+from cgbackend.engines import engine_for
+from cgbackend.graphs.store import PATIENCE
+from cgbackend.scope.reasons import Reason
 from tests.faults.twins import Between, Net, Twins, rows
 
 double = split_op(lambda h: h * 2, filler_safe=True)
@@ -55,12 +55,12 @@ def test_graphs_that_never_pay_are_given_up_on_until_they_would(door, device):
         model.first.weight.data = model.first.weight.clone()
 
     pair = Twins(Net(), door, "PIECEWISE", device)
-    for _ in range(3 * cache.PATIENCE):
+    for _ in range(3 * PATIENCE):
         pair.change(move)
         pair.steps(3, 3)
-    assert cgbackend.stats().captures == cache.PATIENCE
+    assert cgbackend.stats().captures == PATIENCE
     assert cgbackend.stats().reasons[Reason.GIVEN_UP]
-    assert pair.steps(*[3] * (cache.PATIENCE + 1))[-1] == "PIECEWISE"
+    assert pair.steps(*[3] * (PATIENCE + 1))[-1] == "PIECEWISE"
 
 
 def test_out_of_memory_drops_one_graph_and_carries_on(twins, device, monkeypatch):

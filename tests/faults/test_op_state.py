@@ -23,7 +23,7 @@ from torch import nn
 
 import cgbackend
 from cgbackend import Batch, PerToken, Runner, split_op
-from cgbackend.graphs import reads
+from cgbackend.graphs.watch import reads
 from tests.faults.twins import Between, Twins, rows
 from tests.helpers import compiled, counting
 

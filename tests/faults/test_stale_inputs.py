@@ -9,7 +9,7 @@ from torch import nn
 
 import cgbackend
 from cgbackend import Batch, Live, PerToken, split_op
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.faults.twins import ROWS, WIDTH, Between, Net, Twins, check, rows
 from tests.helpers import counting
 

@@ -7,7 +7,7 @@ import torch
 
 import cgbackend
 from cgbackend import split_op
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.faults.twins import WIDTH, Between, Net, Twins, attend, check, rows
 from tests.helpers import compiled, counting
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import cgbackend
 from cgbackend import Batch, forward_context, split_op
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.faults.twins import WIDTH, Between, Net, Twins, check, rows
 
 HOST = types.SimpleNamespace(lengths=[])

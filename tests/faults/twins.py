@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cgbackend
 from cgbackend import Batch, Config, PerToken, Runner
-from cgbackend.context import CURRENT, ForwardContext
+from cgbackend.ops.context import CURRENT, ForwardContext
 from tests.helpers import compiled, counting
 
 WIDTH = 8

@@ -8,12 +8,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cgbackend import _torch, native
+from cgbackend import _torch
 from cgbackend.kernels import linears as linears_module
+from cgbackend.kernels.cpu import library, native
 from cgbackend.kernels.decode import decode_attention, mask_extent
 from cgbackend.kernels.linears import linears
 from cgbackend.kernels.paged import paged_attention, write_kv
-from cgbackend.native import library
 from tests.kernels import test_decode, test_linears, test_paged
 from tests.kernels.reference import Step, normal
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cgbackend.kernels import decode, merge, paged
-from cgbackend.registry import OPS
+from cgbackend.ops.registry import OPS
 from tests.kernels.reference import Step, assert_near, normal
 
 NAMES = ["write_kv", "paged_attention", "merge_attention", "merge_embeddings", "mask_extent", "decode_attention"]

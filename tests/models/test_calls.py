@@ -17,7 +17,7 @@ from transformers import (
 import cgbackend
 from cgbackend.integrations.transformers import enable
 from cgbackend.integrations.transformers.static_cache import exchange
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.helpers import counting, tiny_model
 from tests.models.compare import CACHE_NAME, cache_of, generate_both, generate_unwatched, prompts, state, twins
 from tests.models.families import FAMILIES

@@ -10,7 +10,8 @@ import pytest
 
 import cgbackend
 from cgbackend.integrations.transformers import enable
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
+from tests.helpers import details
 from tests.models.compare import generate_unwatched, prompts
 from tests.models.small import MODEL_TYPES, small_model
 
@@ -46,7 +47,7 @@ def test_family(name):
         pytest.skip("transformers cannot generate with it at this size")
     enable(model, compiler="eager")
     _, steps = generate_unwatched(model, plain, inputs, tolerance=1e-3, output_logits=True, **SETTINGS)
-    reasons = {reason: cgbackend.counters.COUNTERS.details.get(reason) for reason in cgbackend.stats().reasons}
+    reasons = {reason: details().get(reason) for reason in cgbackend.stats().reasons}
     reasons.pop(Reason.WARM_UP, None)
     print(f"\n| {name} | {dict(steps)} | {reasons}")
     decoded = SETTINGS["max_new_tokens"] - 2  # after the prompt and a warm-up

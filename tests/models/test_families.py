@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import cgbackend
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.models.compare import generate_both, prompts
 from tests.models.families import FAMILIES
 

@@ -8,8 +8,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cgbackend
-from cgbackend.graphs.executor import EXECUTORS
-from tests.helpers import SMOL, counting, tiny_model
+from tests.helpers import SMOL, counting, executors, tiny_model
 
 NEW_TOKENS = 8
 TEXT = "The lighthouse keeper climbed the stairs each evening, counted the ships, and wrote their names in a grey book."
@@ -101,7 +100,7 @@ def test_every_prompt_length_shares_the_graphs_of_its_size(device):
             ids = torch.randint(2, 256, (1, length), device=device)
             assert_close(model(ids).logits, reference(ids).logits, atol=2e-4, rtol=0)
     sizes = [size for size in cgbackend.Config().sizes if 2 <= size <= 200]
-    pieces = max(program.num_graphs for each in EXECUTORS.values() for program in each.variants.programs.values())
+    pieces = max(program.num_graphs for each in executors() for program in each.variants.programs.values())
     assert cgbackend.stats().traces == 2
     assert cgbackend.stats().captures <= len(sizes) * pieces
     assert steps == {"NONE": len(sizes), "PIECEWISE": 199 - len(sizes)}

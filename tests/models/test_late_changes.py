@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import DynamicCache, LlamaForCausalLM, LogitsProcessor
+from transformers import DynamicCache, DynamicLayer, EosTokenCriteria, LlamaForCausalLM, LogitsProcessor
 
 import cgbackend
 from cgbackend.integrations.transformers import disable
@@ -48,6 +48,18 @@ def test_a_wrapper_from_torch_runs_in_every_step(name, monkeypatch):
     _, steps = generate_unwatched(model, plain, prompts(5), tolerance=0.05, output_logits=True)
     assert {logits.dtype for logits in seen} == {torch.bfloat16}
     assert steps["FULL"] == 4
+
+
+def test_a_patched_cache_class_is_obeyed(monkeypatch):
+    (model, plain), update = twins(), DynamicLayer.update
+    monkeypatch.setattr(DynamicLayer, "update", lambda layer, k, v, **more: update(layer, k.round(), v, **more))
+    assert not generate_unwatched(model, plain, prompts(5), output_logits=True)[1]["FULL"]
+    assert cgbackend.stats().reasons["this kind of cache has no static form"] == 5
+
+
+def test_a_patched_criterion_is_obeyed(monkeypatch, untraced):
+    monkeypatch.setattr(EosTokenCriteria, "__call__", lambda self, ids, scores: torch.tensor([ids.shape[1] >= 8]))
+    assert generate_unwatched(*twins(), prompts(5), eos_token_id=1)[0].sequences.shape[1] == 8
 
 
 def test_disable_reaches_a_hook_that_a_wrapper_holds():

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import GenerationMixin, StoppingCriteria
 
-from cgbackend.dropin import TracedCalls
 from cgbackend.integrations.transformers.static_cache import exchange
+from cgbackend.traces.calls import TracedCalls
 from tests.helpers import counting
 from tests.models.compare import generate_both, generate_unwatched, prompts, twins
 from tests.models.untraced import without_traces

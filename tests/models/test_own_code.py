@@ -59,10 +59,11 @@ class Speech(GPT2PreTrainedModel, GenerationMixin):
 CHANGES = {
     "the mask's length": (lambda table, mask, cache: table[mask.shape[1]], SEEN),
     "a branch that no trial would take": (lambda table, mask, cache: table[0 if mask.shape[1] > 8 else 1], SEEN),
-    "the mask's sum": (lambda table, mask, cache: table[mask.sum(1)][:, None], DIFFERS),
-    "the last keys": (lambda table, mask, cache: cache.layers[0].keys[:, :, -1].flatten(1)[:, None], DIFFERS),
+    "the mask's sum": (lambda table, mask, cache: table[mask.sum(1) % 2][:, None], SEEN),
+    "the last keys": (lambda table, mask, cache: cache.layers[0].keys[:, :, -1].flatten(1)[:, None], SEEN),
     "the length as a number": (lambda table, mask, cache: table[0 if cache.get_seq_length() > 6 else 1], UNTRACED),
     "the length in arithmetic": (lambda table, mask, cache: table[0] * cache.get_seq_length(), None),
+    "the cache's type": (lambda table, mask, cache: table[int(isinstance(cache, DynamicCache))], DIFFERS),
     "a constant": (lambda table, mask, cache: table[0], None),
 }
 
@@ -109,6 +110,42 @@ def test_a_subclass_that_only_passes_the_cache_on(kind, reason):
     assert_mode(generate_unwatched(model, plain, inputs, output_logits=True)[1], reason)
 
 
+# Attention of the user's own
+
+
+def own_attention(change_values=lambda values: values, change_scores=lambda scores: scores):
+    def attend(module, query, key, value, attention_mask, scaling, **kwargs):
+        batch, heads, length, size = key.shape
+        key, value = (t[:, :, None].expand(batch, heads, 2, length, size).flatten(1, 2) for t in (key, value))
+        scores = query @ key.transpose(2, 3) * scaling
+        if attention_mask is not None:
+            scores = scores + attention_mask[:, :, :, : key.shape[-2]]
+        weights = change_scores(scores).softmax(-1, dtype=torch.float32).to(query.dtype)
+        return (weights @ change_values(value)).transpose(1, 2).contiguous(), weights
+
+    return attend
+
+
+OFF = torch.zeros(())
+ATTENTIONS = {
+    "plain": (own_attention(), None),
+    "a bias by position": (own_attention(change_scores=lambda s: s + 0.1 * torch.arange(s.shape[-1])), None),
+    "centred values": (own_attention(lambda values: values - values.mean(2, keepdim=True)), SEEN),
+    "a term that is off for now": (own_attention(lambda values: values + OFF * values[:, :, -1:]), SEEN),
+    "a cap after the mask": (own_attention(change_scores=torch.tanh), SEEN),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_own_attention_is_judged_by_its_ops_where_no_trial_is_possible(name, monkeypatch):
+    attend, reason = ATTENTIONS[name]
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.eager_attention_forward", attend)
+    (model, plain), kept = twins(attn_implementation="eager"), []
+    model.model.norm.register_forward_hook(lambda module, args, output: kept.append(output))
+    assert_mode(generate_unwatched(model, plain, prompts(5, 2, 2), output_logits=True)[1], reason)
+    assert len(kept) == 6
+
+
 # Hooks
 
 
@@ -148,6 +185,15 @@ def _read_keys(kwargs, kept):
         kept.append(layer.keys[:, :, -1])
 
 
+def _move_mask(kwargs):
+    kwargs["attention_mask"] = kwargs["attention_mask"].to("cpu")
+
+
+def leave_out_a_head(model, kept):
+    heads = torch.tensor([1.0, 0, 1, 1])[:, None, None]
+    attention(model).register_forward_hook(lambda module, args, output: (output[0], output[1] * heads))
+
+
 def steer(model, kept):
     attention(model).register_forward_hook(lambda module, args, output: (output[0] + 1, *output[1:]))
     model.model.layers[0].register_forward_hook(lambda module, args, output: kept.append(output) or output * 2)
@@ -165,9 +211,11 @@ HOOKS = {
     "positions": (_before_attention(lambda kwargs, kept: kept.append(kwargs["position_ids"])), None),
     "keys": (_before_attention(_read_keys), SEEN),
     "shorter keys": (_before_attention(_shorten), SEEN),
-    "length": (_before_attention(lambda kwargs, kept: kept.append(kwargs[CACHE_NAME].get_seq_length())), SEEN),
+    "length": (_before_attention(lambda kwargs, kept: kept.append(kwargs[CACHE_NAME].get_seq_length())), UNTRIED),
     "mask in a tuple": (_before_attention(lambda kwargs, kept: kept.append((0, kwargs["attention_mask"]))), SEEN),
     "no mask": (_before_attention(lambda kwargs, kept: kwargs.update(attention_mask=None)), SEEN),
+    "mask moved": (_before_attention(lambda kwargs, kept: kept.append(0) or _move_mask(kwargs)), None),
+    "a head left out": (leave_out_a_head, None),
     "steering": (steer, None),
 }
 
@@ -218,6 +266,25 @@ def test_a_layer_that_was_taken_before_the_call_has_its_keys():
     with counting() as steps:
         actual, expected = map(run, twins())
     torch.testing.assert_close((*actual[:2], state(actual[2])), (*expected[:2], state(expected[2])))
+    assert steps["FULL"] == 4
+
+
+def test_a_layer_that_is_replaced_in_a_list_that_was_taken_before_the_call():
+    def run(twin):
+        cache, other = (DynamicCache(config=twin.config) for _ in range(2))
+        layers = cache.layers
+        other.update(*torch.ones(2, 1, 2, 7, 16), 0)
+
+        def meddle(ids, scores):
+            if ids.shape[1] == 7:
+                layers[0] = other.layers[0]
+            return scores
+
+        return twin.generate(**inputs, max_new_tokens=6, logits_processor=[meddle], **{CACHE_NAME: cache}), state(cache)
+
+    inputs = prompts(5)
+    with counting() as steps:
+        torch.testing.assert_close(*map(run, twins()))
     assert steps["FULL"] == 4
 
 

@@ -5,8 +5,8 @@ import torch
 from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
 
 import cgbackend
-from cgbackend.reasons import Reason
-from cgbackend.replay import engine_for
+from cgbackend.engines import engine_for
+from cgbackend.scope.reasons import Reason
 from tests.helpers import counting, tiny_model
 from tests.models.compare import generate_both, prompts
 

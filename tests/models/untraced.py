@@ -7,9 +7,9 @@ from unittest import mock
 import torch
 from transformers import StaticCache
 
-from cgbackend.dropin import Found, TracedCalls
 from cgbackend.integrations.transformers.static_cache.inspection import Findings
 from cgbackend.passes.trace import Trace
+from cgbackend.traces.calls import Found, TracedCalls
 
 _TRACE = Trace(torch.fx.Graph(), [], [], {}, {}, [], torch.device("cpu"), findings=Findings())
 _NO_EFFECTS = {"model": SimpleNamespace(inputs=[]), "model_changes": [], "appends": [], "runs_user_code": False}

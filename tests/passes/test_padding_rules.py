@@ -52,10 +52,8 @@ def judge(function, leaves, structure, axes, length):
         seen = probe(call, [fake for fake in fakes if isinstance(fake, torch.Tensor)], size, mode)
     except Exception:  # not a valid call at other lengths, or one that cannot be traced
         return None
-    try:
-        return None if seen.reads_host else (seen, padding.judge_calls(seen, given, frozenset([symbol])))
-    except padding._Unsafe:
-        return None
+    layouts = None if seen.reads_host else padding.judge_calls(seen, given, frozenset([symbol]))
+    return None if layouts is None or isinstance(layouts, padding.Why) else (seen, layouts)
 
 
 def size(value):

@@ -6,14 +6,13 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
-from cgbackend.graphs.executor import EXECUTORS
 from cgbackend.kernels.decode import BLOCK, decode_attention
-from tests.helpers import compiled, counting
+from tests.helpers import compiled, counting, executors
 
 
 def steps_of_latest_graph():
-    (program,) = EXECUTORS[max(EXECUTORS)].variants.programs.values()
-    return program.steps
+    (program,) = executors()[-1].variants.programs.values()
+    return program.stages
 
 
 def targets():
@@ -115,7 +114,7 @@ def test_which_linears_are_computed_together(fn, sizes):
 
 def positions(step):
     """Of the piece's inputs among the arguments of the functions above."""
-    names = [item.name for item in EXECUTORS[max(EXECUTORS)].trace.inputs]
+    names = [item.name for item in executors()[-1].trace.inputs]
     return [["x", "a", "b", "bias"].index(names[slot]) for slot in step.input_slots]
 
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from cgbackend import write_kv
-from cgbackend.replay import Buffer, CaptureError, engine_for
-from cgbackend.replay.engine import alias
-from cgbackend.replay.guard import tracked
+from cgbackend.engines import Buffer, CaptureError, engine_for
+from cgbackend.engines.engine import alias
+from cgbackend.engines.guard import tracked
 
 CALLS = []
 

@@ -5,8 +5,8 @@ import torch
 
 import cgbackend
 from cgbackend import split_op
-from cgbackend.replay import CaptureError
-from cgbackend.replay.guard import Guard
+from cgbackend.engines import CaptureError
+from cgbackend.engines.guard import Guard
 from tests.faults.twins import Net, Twins
 
 cut = split_op(lambda h: h * 2, filler_safe=True)

@@ -7,7 +7,7 @@ import sys
 import torch
 from torch._inductor.output_code import CompiledFxGraph
 
-from cgbackend.replay import Buffer, engine_for
+from cgbackend.engines import Buffer, engine_for
 
 # Python delivers a signal as a function starts, and as a call returns.
 EVENTS = ("call", "return", "c_return")

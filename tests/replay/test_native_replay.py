@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from cgbackend import Config, native, write_kv
-from cgbackend.graphs import cache
+from cgbackend import Config, write_kv
 from cgbackend.graphs.full import Full
+from cgbackend.graphs.store import Entry, live_entries
 from cgbackend.integrations.paged import PagedModel
+from cgbackend.kernels.cpu import native
 from examples.continuous_batching import Engine
 from examples.paging import Request
 from tests.helpers import compiled, counting, tiny_model
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.inductor
 
 
 def launches_of_full_graphs():
-    return [graphs.graph.args[0] for _, graphs in cache.live_entries() if isinstance(graphs, Full)]
+    return [entry.graphs.graph.args[0] for entry in live_entries() if isinstance(entry.graphs, Full)]
 
 
 def kernels_in(launches):
@@ -62,7 +63,7 @@ def through_a_runner():
 )
 def test_every_route_replays_the_same_kernels_in_one_call(route, attention, monkeypatch):
     graphs = []
-    monkeypatch.setattr(cache.Entry, "paid_off", lambda entry: graphs.extend(launches_of_full_graphs()))
+    monkeypatch.setattr(Entry, "forget_waste", lambda entry: graphs.extend(launches_of_full_graphs()))
     route()
     ((launches,),) = graphs
     # q, k and v; attention; its output; gate and up; down; the head

@@ -4,7 +4,7 @@ from torch import nn
 
 import cgbackend
 from cgbackend import Batch, PerToken, Runner, forward_context
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.helpers import counting
 from tests.runner.toy import INPUTS, Pair, Toy, config, decode, step
 

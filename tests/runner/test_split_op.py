@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 import cgbackend
-from cgbackend import AttentionSupport, CUDAGraphMode, forward_context, registry, split_op
-from cgbackend.reasons import Reason
+from cgbackend import AttentionSupport, CUDAGraphMode, forward_context, split_op
+from cgbackend.ops import registry
+from cgbackend.scope.reasons import Reason
 from tests.faults.twins import Net, Twins
 from tests.runner.toy import Attention, Pair, Toy, attend, attend_like, calls_of, decode, new_cache, step
 
@@ -224,9 +225,9 @@ def test_a_declaration_dies_with_its_model(kind, door, device):
 def test_a_key_is_found_again_from_what_was_declared():
     first, second = deep_copies()
     function = declare(opaque, mutates="cache")
-    keys = [cgbackend.split.split_op_key(declared) for declared in (first, second, function, opaque, Opaque())]
+    keys = [cgbackend.ops.split.split_op_key(declared) for declared in (first, second, function, opaque, Opaque())]
     assert len(set(keys[:3])) == 3 and keys[3:] == [None, None]
     assert registry.SPLIT_OPS[keys[1]].target().__self__ is second
-    one, other, plain = map(cgbackend.split.describe_split_op, keys[:3])
+    one, other, plain = map(cgbackend.ops.split.describe_split_op, keys[:3])
     assert one == other | {"module_id": id(first)} and one["name"] == f"{__name__}.Opaque"
     assert (plain["name"], plain["mutates"], plain["module_id"]) == (f"{__name__}.opaque", ("cache",), None)

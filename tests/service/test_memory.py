@@ -10,7 +10,7 @@ import torch
 import cgbackend
 from cgbackend import Batch, Config, PerToken, Runner, split_op
 from cgbackend.integrations.transformers.enabling import enabled_for
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.helpers import compiled, counting
 from tests.models.compare import generate_unwatched, prompts, twins
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cgbackend
-from cgbackend import picture
+from cgbackend.report import picture
 from tests.helpers import compiled
 from tests.models.compare import prompts, twins
 

@@ -9,7 +9,7 @@ import torch
 
 import cgbackend
 from cgbackend import Batch, Config, PerToken, Runner
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
 from tests.helpers import compiled
 from tests.models.compare import prompts, twins
 

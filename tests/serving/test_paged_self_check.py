@@ -4,8 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from cgbackend.integrations import paged
-from cgbackend.integrations.paged import PagedModel
+from cgbackend.integrations.paged import PagedModel, self_check
 from tests.helpers import SMOL, tiny_model
 
 DTYPES = [torch.float32, torch.bfloat16]
@@ -72,5 +71,5 @@ def test_the_check_leaves_no_trace(device):
     ids=["SmolLM2", "SmolVLM"],
 )
 def test_trained_models_pass_in_bfloat16_with_room_to_spare(loader, name, device, monkeypatch):
-    monkeypatch.setitem(paged._ROUNDING, torch.bfloat16, paged._ROUNDING[torch.bfloat16] / 3)
+    monkeypatch.setitem(self_check._ROUNDING, torch.bfloat16, self_check._ROUNDING[torch.bfloat16] / 3)
     assert len(PagedModel(loader.from_pretrained(name, dtype=torch.bfloat16).to(device), 1).caches) == 30

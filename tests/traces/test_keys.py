@@ -1,8 +1,6 @@
 """The keys of `cache_dir` hold all that changes compiled code, and our own C++ ignores Inductor's options."""
 
 import ctypes
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +8,9 @@ from torch._inductor import config as inductor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cgbackend
-from cgbackend import Batch, Config, PerToken, Runner, _torch, native
-from cgbackend.disk import folder
-from cgbackend.native import library
+from cgbackend import Batch, Config, PerToken, Runner, _torch
+from cgbackend.cache_dir import folder
+from cgbackend.kernels.cpu import library, native
 from cgbackend.program import saved
 from cgbackend.program.compile import forget_code
 from tests.faults.twins import Net, rows
@@ -42,17 +40,21 @@ def test_the_key_of_our_c_plus_plus_holds_its_flags(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("native/*"))) == 2
 
 
-def test_the_key_covers_every_source_file(tmp_path):
+@pytest.mark.parametrize("layout", ["installed", "symlinks", "no symlinks"])
+def test_the_key_covers_every_source_file(layout, tmp_path):
     package = tmp_path / "package"
-    shutil.copytree(Path(cgbackend.__file__).parent / "native", package / "native")
-    (tmp_path / "kernels" / "cpu").mkdir(parents=True)
-    (package / "kernels").symlink_to(tmp_path / "kernels")
+    home = package if layout == "installed" else tmp_path
+    for path in (package / "graphs" / "watch", home / "kernels" / "cpu", home / "passes"):
+        path.mkdir(parents=True)
+    for name in ("kernels", "passes") if layout == "symlinks" else ():
+        (package / name).symlink_to(home / name)
     digests = [folder.source_digest(package)]
-    for name in ("kernels/cpu/new.py", "kernels/cpu/new.cpp", "native/vectors.h"):
-        (package / name).write_text("changed")
+    in_kernels = [home / "kernels" / "cpu" / name for name in ("new.py", "new.cpp", "new.h")]
+    for path in (*in_kernels, home / "passes" / "new.py", package / "graphs" / "watch" / "new.py"):
+        path.write_text("changed")
         digests.append(folder.source_digest(package))
-    (package / "native" / "cached.pyc").write_text("no source")
-    assert len(set(digests)) == 4 and folder.source_digest(package) == digests[-1]
+    (package / "cached.pyc").write_text("no source")
+    assert len(set(digests)) == 6 and folder.source_digest(package) == digests[-1]
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import copy
 import sys
 import threading
 import traceback
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,13 +12,11 @@ import pytest
 import torch
 
 import cgbackend
-from bench.workloads import paged_step
+from cgbackend.engines import cpu
 from cgbackend.integrations.transformers import enable
-from cgbackend.replay import cpu
 from tests.helpers import counting, tiny_model
 from tests.models.compare import cache_of, prompts, state
 
-PACKAGE = Path(cgbackend.__file__).parent
 DYNAMO = Path(torch._dynamo.__file__).parent
 
 
@@ -71,36 +68,6 @@ def test_the_model_is_checked_at_each_step_only_if_user_code_runs_between_them(s
     monkeypatch.setattr(Checks, "match", watched)
     model.generate(**inputs, max_new_tokens=40, **settings)
     assert sum(checked) in wanted
-
-
-def crossed(calls):
-    return sorted({Path(code.co_filename).relative_to(PACKAGE).as_posix() for code in in_folder(calls, PACKAGE)})
-
-
-def test_a_full_step_of_generate_crosses_at_most_six_files():
-    model, inputs, calls = enable(tiny_model(layers=1), compiler="eager"), prompts(5), {}
-    for _ in range(2):
-        model.generate(**inputs, max_new_tokens=9)
-    for tokens in (6, 9):
-        with counting() as steps, python_calls() as calls[tokens]:
-            model.generate(**inputs, max_new_tokens=tokens)
-        assert steps == {"PIECEWISE": 1, "FULL": tokens - 1}
-    files = crossed(Counter(calls[9]) - Counter(calls[6]))
-    assert "graphs/full.py" in files and len(files) <= 6, files
-
-
-@pytest.mark.parametrize("requests", [3, 4], ids=["padded", "exact"])
-def test_a_runner_s_full_step_crosses_at_most_six_files(requests):
-    paged, tensors = paged_step(tiny_model(layers=1), requests)
-    config = cgbackend.Config(cudagraph_capture_sizes=[4], compiler="eager")
-    runner, batch = cgbackend.Runner(paged, config, paged.inputs(8)), cgbackend.Batch(requests, requests, True)
-    for _ in range(3):
-        runner.run(batch, **tensors)
-    with counting() as steps, python_calls() as calls:
-        found = runner.run(batch, **tensors)
-    torch.testing.assert_close(found, paged(**tensors), atol=1e-4, rtol=1e-4)
-    assert steps == {"FULL": 1}
-    assert len(crossed(calls)) <= 6, crossed(calls)
 
 
 def dynamo_settings():

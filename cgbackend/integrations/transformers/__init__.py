@@ -16,7 +16,10 @@ it looks.
 | `static_cache/` | the steps on the static cache |
 """
 
-from cgbackend.integrations.transformers.enabling import disable, enable
-from cgbackend.integrations.transformers.rehearsal import warm_up
+from cgbackend import releases
+
+with releases.requiring("transformers"):
+    from cgbackend.integrations.transformers.enabling import disable, enable
+    from cgbackend.integrations.transformers.rehearsal import warm_up
 
 __all__ = ["disable", "enable", "warm_up"]

@@ -21,9 +21,10 @@ from transformers import (
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from cgbackend import _torch
-from cgbackend.dropin import Found
+from cgbackend.integrations.transformers import user_code
 from cgbackend.integrations.transformers.static_cache.decoder import StaticDecoder
-from cgbackend.integrations.transformers.static_cache.traced_code import Rows, accept
+from cgbackend.integrations.transformers.static_cache.traced_code import LoopState, accept
+from cgbackend.traces.calls import Found
 
 RUN_AHEAD = 8
 """The host waits when more steps than this are unconfirmed, and that one wait confirms this many."""
@@ -61,7 +62,7 @@ def decode(
 ) -> Any:
     """generate()'s `custom_generate`."""
     new_tokens = generation_config.max_length - input_ids.shape[1]
-    is_known = {type(criterion) for criterion in stopping_criteria} <= {MaxLengthCriteria, EosTokenCriteria}
+    is_known = _are_all(stopping_criteria, MaxLengthCriteria, EosTokenCriteria)
     if not (is_known and new_tokens > 1 and model_kwargs["use_cache"] and input_ids.device == model.device):
         return model._sample(input_ids, logits_processor, stopping_criteria, generation_config, **model_kwargs)
     loop = _Loop(static, input_ids, logits_processor, generation_config, model_kwargs)
@@ -74,10 +75,16 @@ def decode(
     return kind(sequences=sequences, **loop.records(), **{_CACHE_FIELD: cache})
 
 
+def _are_all(items: Any, *kinds: type) -> bool:
+    """Whether these criteria or processors are all of these classes, as transformers wrote them."""
+    found = set(map(type, items))
+    return found <= set(kinds) and not any(map(user_code.patched_method, {type(items), *found}))
+
+
 class _Loop:
     """One call's steps. Step 0 is the prompt's."""
 
-    rows: Rows
+    rows: LoopState
 
     def __init__(
         self, static: StaticDecoder, input_ids: Tensor, processors: Any, settings: Any, model_kwargs: dict[str, Any]
@@ -91,7 +98,7 @@ class _Loop:
             for name in ("scores", "logits")
             if settings.return_dict_in_generate and getattr(settings, f"output_{name}")
         }
-        only_lengths = {type(p) for p in processors} <= {MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor}
+        only_lengths = _are_all(processors, MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor)
         self.chooses_in_graph = only_lengths and not settings.do_sample and not self.recorded
         self.reports: list[Tensor] = []
         """What `accept` returned for each step."""
@@ -159,7 +166,7 @@ class _Loop:
             return self.static.prepare(steps.greedy, (rows,), inputs, 1)
         return self.static.prepare(steps.run, (), inputs, 1)
 
-    def _make_rows(self, positions: Tensor | None) -> Rows:
+    def _make_rows(self, positions: Tensor | None) -> LoopState:
         prompt, settings = self.prompt, self.settings
         eos, pad = settings._eos_token_tensor, settings._pad_token_tensor
         eos = prompt.new_zeros(0, dtype=torch.long) if eos is None else eos.flatten().to(prompt.device)
@@ -177,7 +184,7 @@ class _Loop:
                 values[name] = value = self.static.take_memory().hold(name, value)
             if value is not None and value.ndim > 1:
                 _torch.mark_dynamic(value, value.ndim - 2)  # the batch
-        return Rows(**values)
+        return LoopState(**values)
 
     def _choose(self, logits: Tensor) -> Tensor:
         logits = scores = logits[:, -1].to(copy=True, dtype=torch.float32, device=self.prompt.device)

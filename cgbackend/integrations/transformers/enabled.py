@@ -1,33 +1,38 @@
-"""What an enabled model keeps between calls."""
+"""An enabled model's session: what it keeps between calls."""
 
 import dataclasses
 from typing import Any
 
-from cgbackend import counters, scope
 from cgbackend.config import Config
-from cgbackend.dropin import TracedCalls
+from cgbackend.dropin.graph import backend_for
 from cgbackend.integrations.transformers.static_cache.exchange import LONGEST_STEP
 from cgbackend.integrations.transformers.static_cache.inspection import InspectingFrontend
 from cgbackend.integrations.transformers.static_cache.memory import Shelf
 from cgbackend.integrations.transformers.static_cache.suitability import Trials
 from cgbackend.integrations.transformers.static_cache.traced_code import Steps
+from cgbackend.session import Session
+from cgbackend.traces.calls import TracedCalls
 
 
-class Enabled:
+class Enabled(Session):
     def __init__(self, model: Any, config: Config) -> None:
-        self.model, self.config, self.steps = model, config, Steps(model)
+        super().__init__(config)
+        self.model, self.steps = model, Steps(model)
         self.trials, self.shelf = Trials(model, self.steps), Shelf()
-        self.traced = TracedCalls(model, InspectingFrontend(config))
+        self.traced = TracedCalls(model, InspectingFrontend(config), backend_for(config))
         for_drafts = dataclasses.replace(config, num_speculative_tokens=LONGEST_STEP - 1)
-        self.traced_drafts = TracedCalls(model, InspectingFrontend(for_drafts))
+        self.traced_drafts = TracedCalls(model, InspectingFrontend(for_drafts), backend_for(for_drafts))
         """For steps that verify drafted tokens. Apart, since short prompts would otherwise count as such steps."""
-        self.scope = scope.Scope((counters.of(model),), config.strict, config.progress)
+        self.scope = self.new_scope(model)
         self.warmed_up: list[Any] = []
         """The requests that calls of `warm_up` have covered."""
         self.is_on = True
 
+    def release_memory(self) -> None:
+        self.shelf.release()
+
     def close(self) -> None:
         self.is_on = False
-        self.shelf.release()
+        self.release_memory()
         self.traced.forget()
         self.traced_drafts.forget()

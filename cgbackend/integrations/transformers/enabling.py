@@ -9,16 +9,24 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
-from cgbackend import registry
+from cgbackend import _torch, releases
 from cgbackend.config import Config
 from cgbackend.integrations.transformers import generation
 from cgbackend.integrations.transformers.enabled import Enabled
+from cgbackend.ops import registry
 
 _ENTRIES: dict[str, Callable[..., Any]] = {
     "generate": generation.generate,
     "_prepare_cache_for_generation": generation.prepare_cache,
     "forward": generation.forward,
 }
+_PRIVATE_NAMES = (
+    "_can_compile_fullgraph",
+    "_prefill",
+    "_prepare_generation_config",
+    "_sample",
+    "_update_model_kwargs_for_generation",
+)
 
 
 def enable(model: Any, config: Config | Mapping[str, Any] | str | None = None, **options: Any) -> Any:
@@ -42,6 +50,11 @@ def enable(model: Any, config: Config | Mapping[str, Any] | str | None = None, *
     given = dataclasses.asdict(config) if isinstance(config, Config) else config
     checked = Config.from_options(options if given is None else {"compilation_config": given} | options)
     registry.check_ops_exist(checked.splitting_ops)
+    with releases.requiring("torch"):
+        _torch.look_up_late_names()
+    with releases.requiring("transformers"):
+        for name in (*_ENTRIES, *_PRIVATE_NAMES):
+            getattr(inner, name)
     disable(inner)
     enabled = Enabled(inner, checked)
     for name in _ENTRIES:

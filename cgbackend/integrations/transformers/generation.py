@@ -12,16 +12,17 @@ from typing import Any
 
 import torch
 
-from cgbackend import counters, scope, strict
+from cgbackend import scope
 from cgbackend.config import DEFAULT_MODE
-from cgbackend.dispatch.rules import FULL, ROUTES
+from cgbackend.dispatch.rules import FULL, MODES
 from cgbackend.integrations.transformers import decode_loop, user_code
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.integrations.transformers.static_cache.decoder import StaticDecoder
 from cgbackend.integrations.transformers.static_cache.exchange import LONGEST_STEP
 from cgbackend.integrations.transformers.static_cache.suitability import Refusal
 from cgbackend.integrations.transformers.static_cache.traced_code import has_media, marked, token_count
-from cgbackend.reasons import Reason
+from cgbackend.scope import strict
+from cgbackend.scope.reasons import Reason
 
 Method = Callable[..., Any]
 """The model's own, which an entry stands in for."""
@@ -140,10 +141,10 @@ class Generation:
 
     def _count(self, refusal: Refusal | None) -> None:
         if refusal is not None and refusal[0] != Reason.COMPILER_OFF:
-            if ROUTES[self.enabled.config.cudagraph_mode or DEFAULT_MODE].uniform is FULL:
+            if MODES[self.enabled.config.cudagraph_mode or DEFAULT_MODE].uniform is FULL:
                 strict.refuse_fallback(*refusal)
-            counters.count_reason(refusal[0])
-            counters.note(*refusal)
+            scope.count_reason(refusal[0])
+            scope.note(*refusal)
 
     def close(self) -> None:
         try:

@@ -1,28 +1,30 @@
 """`warm_up`: rehearse every kind of request within two bounds, so that no real one has to wait.
 
 Decode is rehearsed by short generate() calls, one for each batch size and each size of static cache. Of the prompts
-that share a trace only the shortest runs, and `cgbackend.lengths` prepares all longer ones from it.
+that share a trace only the shortest runs, and `dropin/lengths.py` prepares all longer ones from it.
 """
 
 import gc
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import Cache, MaxTimeCriteria, StoppingCriteriaList
 
-from cgbackend import counters, lengths, scope
+from cgbackend import scope
 from cgbackend.config import whole_number
-from cgbackend.dropin import DropIn
+from cgbackend.dropin import lengths
+from cgbackend.dropin.graph import DropIn
+from cgbackend.graphs.stopwatch import CaptureReport, Stopwatch
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.integrations.transformers.enabling import enabled_for
 from cgbackend.integrations.transformers.generation import Generation, Method
 from cgbackend.integrations.transformers.static_cache.exchange import MIN_CAPACITY
 from cgbackend.integrations.transformers.static_cache.memory import Memory
-from cgbackend.progress import doing, say
-from cgbackend.reasons import Reason
-from cgbackend.statistics import CaptureReport, Stopwatch, stats
+from cgbackend.report.statistics import stats
+from cgbackend.scope.progress import doing, say
+from cgbackend.scope.reasons import Reason
 
 NEW_TOKENS = 4
 MOST_TRACES = 8
@@ -52,7 +54,7 @@ def warm_up(model: Any, *, max_batch_size: int, max_length: int, threads: int = 
     """
     enabled = enabled_for(model)
     requests = _checked(enabled, max_batch_size, max_length, settings)
-    threads, stopwatch, evictions = whole_number("threads", threads), Stopwatch(), stats().evictions
+    threads, stopwatch, evictions = whole_number("threads", threads), Stopwatch(enabled.scope), stats().evictions
     inner, shelf = enabled.model, enabled.shelf
     others = [earlier for earlier in enabled.warmed_up if earlier != requests]
     memories = [shelf.take() for _ in range(max(threads, shelf.size))]
@@ -104,6 +106,12 @@ def _checked(enabled: Enabled, max_batch_size: Any, max_length: Any, settings: d
     return Requests(batch, length, settings)
 
 
+class _Prompt(NamedTuple):
+    batch: int
+    length: int
+    is_padded: bool
+
+
 class _ForDecode(Generation):
     def run_prompt(self, own: Method, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
         return own(*args, **inputs)  # which sizes get graphs is decided later
@@ -131,10 +139,7 @@ class _Rehearsal:
         self.model, self.enabled, self.requests = model, enabled, requests
         self.batches = range(requests.max_batch_size, 0, -1)
 
-    def generate(
-        self, generation: Generation, memory: Memory, prompt: tuple[int, int, bool], new_tokens: int, **more: Any
-    ) -> None:
-        """`prompt` is the batch, the length, and whether a row is padded."""
+    def generate(self, generation: Generation, memory: Memory, prompt: _Prompt, new_tokens: int, **more: Any) -> None:
         model, (batch, length, is_padded) = self.enabled.model, prompt
         ids = torch.full((batch, length), model.get_input_embeddings().weight.shape[0] // 2, device=model.device)
         mask = torch.ones_like(ids)
@@ -152,14 +157,16 @@ class _Rehearsal:
         largest = max(MIN_CAPACITY, 1 << (self.requests.max_length - 1).bit_length())
         capacities = [largest >> halvings for halvings in range((largest // MIN_CAPACITY).bit_length())]
         # Any stopping criterion of the user's sends a call to transformers' loop, as a streamer does.
-        loops: list[dict[str, Any]] = [{}, {"stopping_criteria": StoppingCriteriaList([_Never(float("inf"))])}]
+        loops: list[dict[str, Any]] = [{}, {"stopping_criteria": StoppingCriteriaList([_ForceStockLoop(float("inf"))])}]
         for memory, batch, capacity in itertools.product(memories, self.batches, capacities):
-            prompts = [(3, False), (3, True)] + [(1, False)] * (capacity == MIN_CAPACITY)
+            prompts = [_Prompt(batch, 3, is_padded=False), _Prompt(batch, 3, is_padded=True)]
+            if capacity == MIN_CAPACITY:  # a prompt of one token is a case of its own, whatever the capacity
+                prompts.append(_Prompt(batch, 1, is_padded=False))
             with doing(f"Warming up decode for batch {batch} and {capacity} slots"):
-                for (length, is_padded), loop in itertools.product(prompts, loops):
+                for prompt, loop in itertools.product(prompts, loops):
                     generation = _ForDecode(self.enabled)
                     generation.static.min_capacity = capacity
-                    self.generate(generation, memory, (batch, length, is_padded), NEW_TOKENS, **loop)
+                    self.generate(generation, memory, prompt, NEW_TOKENS, **loop)
 
     def prompts(self, memory: Memory) -> None:
         """Each kind of batch gets an equal share of `max_graphs`. Large ones need few sizes, and leave more behind."""
@@ -171,7 +178,7 @@ class _Rehearsal:
                 self._every_length(batch, is_padded, memory, share)
         with doing("Running the largest prompts"):  # the system hands out memory only when it is first written
             for batch, length in ((self.batches[0], longest - 1), (1, min(longest - 1, config.sizes[-1]))):
-                self.generate(Generation(self.enabled), memory, (batch, length, False), 1)
+                self.generate(Generation(self.enabled), memory, _Prompt(batch, length, False), 1)
 
     def _every_length(self, batch: int, is_padded: bool, memory: Memory, most_graphs: int) -> None:
         traced, longest = self.enabled.traced, self.requests.max_length
@@ -179,7 +186,7 @@ class _Rehearsal:
         while missing:
             length = min(missing)
             generation = _ForLongerPrompts(self.enabled, range(longest - length + 1), most_graphs)
-            self.generate(generation, memory, (batch, length, is_padded), 1)
+            self.generate(generation, memory, _Prompt(batch, length, is_padded), 1)
             if not generation.prepared:
                 raise ValueError(f"warm_up() cannot prepare this model, since it runs its own prompts. {_BY_EXAMPLE}")
             missing.difference_update(length + tokens for tokens in generation.prepared)
@@ -187,10 +194,10 @@ class _Rehearsal:
                 raise ValueError(f"warm_up() cannot prepare a model that needs a trace for each length. {_BY_EXAMPLE}")
 
 
-class _Never(MaxTimeCriteria):
+class _ForceStockLoop(MaxTimeCriteria):
     """Defined outside transformers, so it counts as user code."""
 
 
 def _with_detail(reason: Reason) -> str:
-    detail = counters.detail(reason)
+    detail = scope.detail(reason)
     return f"{reason} ({detail})" if detail else reason

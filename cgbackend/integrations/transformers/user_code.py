@@ -1,4 +1,4 @@
-"""Whether user code can run during a generate() call. Such code may change the model, or watch its steps."""
+"""Whether user code can run between the steps of a generate() call, or in what we stand in for."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -53,6 +53,16 @@ def runs_between_steps(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, A
         elif name in ("streamer", "custom_generate", "assistant_early_exit") or not _is_plain_data(value):
             return True
     return False
+
+
+def patched_method(kind: type) -> str | None:
+    """For a class of transformers' that we stand in for: the name of a method that other code has replaced."""
+    for base in (base for base in kind.__mro__ if base.__module__.startswith("transformers.")):
+        for name, member in vars(base).items():
+            function = member.fget if isinstance(member, property) else member
+            if callable(function) and not isinstance(function, type) and not _is_library_code(function):
+                return f"{base.__name__}.{name}"
+    return None
 
 
 def _is_plain_data(value: Any) -> bool:

@@ -5,6 +5,7 @@
 | `decoder` | one call's steps on the static cache |
 | `suitability` | whether a step may use it, and the trial |
 | `inspection` | what a trace shows of the code's dealings with it |
+| `empty_slots` | the proof that no result depends on the empty slots |
 | `traced_code` | the code that is traced around the model's forward |
 | `exchange` | moves one cache into static memory and back |
 | `layers` | what that takes for each kind of cache layer |

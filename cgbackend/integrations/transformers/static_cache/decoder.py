@@ -5,14 +5,14 @@ from typing import Any
 
 from transformers.cache_utils import Cache
 
-from cgbackend.dropin import Found, TracedCalls
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.integrations.transformers.static_cache import suitability
 from cgbackend.integrations.transformers.static_cache.exchange import Exchange, halves, mask_dtype
 from cgbackend.integrations.transformers.static_cache.layers import has_keys, lengths
 from cgbackend.integrations.transformers.static_cache.memory import Memory
 from cgbackend.integrations.transformers.static_cache.traced_code import has_media, marked
-from cgbackend.reasons import Reason
+from cgbackend.scope.reasons import Reason
+from cgbackend.traces.calls import Found, TracedCalls
 
 ALWAYS_KEPT_BYTES = 2**28
 
@@ -67,6 +67,7 @@ class StaticDecoder:
         exchange, cache = self.exchange, kwargs.get(self.cache_name)
         if exchange is None or cache is None or cache is not exchange.cache() or self.refusal:
             return None
+        exchange.leave_if_rearranged()
         inputs = self._inputs(exchange, kwargs, count)
         if inputs is None:
             return None

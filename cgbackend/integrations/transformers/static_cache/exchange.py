@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache, StaticCa
 
 from cgbackend import _torch
 from cgbackend.integrations.transformers.static_cache import layers
-from cgbackend.integrations.transformers.static_cache.layers import Adapter, Layout, StaticKeys, has_keys
+from cgbackend.integrations.transformers.static_cache.layers import Adapter, Slots, StaticKeys, has_keys
 from cgbackend.integrations.transformers.static_cache.memory import Memory
 
 MIN_CAPACITY = 256
@@ -111,7 +111,7 @@ def _fields(value: Any) -> dict[str, Any]:
 class Exchange:
     """One cache, and where its tensors are. It and its layers are held weakly: nothing is copied back to the dead."""
 
-    layout: Layout
+    layout: Slots
 
     def __init__(self, cache: Any, memory: Memory, config: Any, max_length: int, min_capacity: int = 0) -> None:
         self.cache: Callable[[], Any] = weakref.ref(cache)
@@ -125,6 +125,7 @@ class Exchange:
         """The length at which the static cache is full."""
         self.mask_parts: list[tuple[Tensor, int]] = []
         """Each part of the layout's mask, with the position of its first column."""
+        self.entered_ids: list[int] = []
         self.decoder: list[Adapter] = []
         self.adapters: list[Adapter] = []
         self.lent: list[tuple[weakref.ref[Any], type]] = []
@@ -133,6 +134,14 @@ class Exchange:
     def has_states(self) -> bool:
         """Whether the static cache holds recurrent states, which cannot be cut back."""
         return any(isinstance(adapter, layers.States) for adapter in self.decoder)
+
+    def leave_if_rearranged(self) -> None:
+        """Code that took `cache.layers` before the call can change that list unnoticed."""
+        if self.static is not None and self._layer_ids() != self.entered_ids:
+            self.leave()
+
+    def _layer_ids(self) -> list[int]:
+        return [id(layer) for half in halves(self.cache()) for layer in vars(half)["layers"]]
 
     def has_room(self, tokens: int) -> bool:
         return self.static is not None and self.layout.length + tokens <= self.limit
@@ -148,13 +157,13 @@ class Exchange:
             encoder, _ = self._enter_half(cache.cross_attention_cache, DynamicCache, layers.ENCODER_KINDS)
             decoder, static = static, copy.copy(cache)
             static.self_attention_cache, static.cross_attention_cache = decoder, encoder
-        self.static = static
+        self.static, self.entered_ids = static, self._layer_ids()
 
     def put_mask(self, mask: Tensor) -> None:
         for part, first in self.mask_parts:
             part[:, : mask.shape[1] - first] = mask[:, first:]
 
-    def _lay_out(self, attention: list[Any], tokens: int, mask_type: torch.dtype) -> Layout:
+    def _lay_out(self, attention: list[Any], tokens: int, mask_type: torch.dtype) -> Slots:
         memory, keys, length = self.memory, attention[0].keys, int(attention[0].get_seq_length())
         capacity = self._capacity(length, tokens)
         sliding = [layer for layer in attention if layer.is_sliding and self.may_slide]
@@ -176,7 +185,7 @@ class Exchange:
         self.limit = min(capacity, *(first + slots for slots, first in parts))
         counter = memory.take("length", (), torch.long, keys.device).fill_(length)
         start_counter = memory.take("start", (), torch.long, keys.device).fill_(start)
-        return Layout(length, counter, capacity, window_slots, start, start_counter, mask)
+        return Slots(length, counter, capacity, window_slots, start, start_counter, mask)
 
     def _capacity(self, length: int, tokens: int) -> int:
         """A power of two, so that few graphs serve all lengths."""

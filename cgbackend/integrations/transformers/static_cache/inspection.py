@@ -10,20 +10,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 from transformers.cache_utils import Cache
 
-from cgbackend import _torch, sources
+from cgbackend import _torch
 from cgbackend.config import Config
-from cgbackend.dropin import Frontend
+from cgbackend.dropin.graph import DropInFrontend
+from cgbackend.integrations.transformers.static_cache.empty_slots import find_leak
 from cgbackend.integrations.transformers.static_cache.exchange import DecodeCache, halves
 from cgbackend.integrations.transformers.static_cache.layers import StaticKeys
-from cgbackend.passes.probe import SDPA
-from cgbackend.passes.shapes import symbols_in
 from cgbackend.passes.trace import Trace, describe, facts
+from cgbackend.scope import sources
 
-_WEIGH_KEYS = {SDPA, "aten::_softmax", "aten::_safe_softmax"}
+_AS_ON_ANY_CACHE = ("update", "get_seq_length")
+"""What a model's own attention needs of a cache."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,9 @@ class Findings:
     """What would differ from a step on the ordinary cache."""
     has_outside_code: bool = False
     touches: frozenset[tuple[str, int]] = frozenset()
-    """The module and line of each use of the cache or a mask by the model's own code from outside transformers."""
+    """The module and line of each use of the cache or a mask by code from outside transformers."""
+    is_proven: bool = True
+    """False if that code asks of the cache or a mask what the graph does not show, such as its type."""
 
 
 class Author(enum.Enum):
@@ -52,7 +56,7 @@ def _author_of(module: str, is_hook: bool, caller: Author | None) -> Author | No
     return Author.HOOK if is_hook else Author.MODEL
 
 
-class InspectingFrontend(Frontend):
+class InspectingFrontend(DropInFrontend):
     """Leaves Findings on each trace of a step that has a static cache."""
 
     def __init__(self, config: Config) -> None:
@@ -85,6 +89,10 @@ class _Static:
         self.numbers = {int(size) for size in sizes if not isinstance(size, torch.SymInt) or size.node.expr.is_number}
         """The counts of slots that the trace has fixed."""
 
+    def symbols_of(self, trace: Trace) -> set[sympy.Symbol]:
+        names = set(map(str, self.symbols))
+        return {symbol for symbol in trace.symbols if symbol.name in names}
+
     def is_size(self, value: Any) -> bool:
         return not self.symbols.isdisjoint(_torch.size_symbols(value))
 
@@ -103,65 +111,61 @@ def _inspect(watch: _torch.Watch, static: _Static, trace: Trace, inputs: Sequenc
     if any(static.has_slots(value) or static.is_size(value) for value in watch.result(static.objects)):
         return Findings("the step returns a tensor as long as the cache, such as attention's weights")
     nodes = {id(value): item.node for value, item in zip(inputs, trace.inputs, strict=False)}
-    slotted = _slotted_nodes(trace, [nodes.get(id(layer.keys)) for layer in static.attention])
+    slotted = _slotted_nodes(trace, [nodes.get(id(layer.keys)) for layer in static.attention], static)
     for node in trace.nodes:
         if (probe := facts(node).probe) and probe.random and not slotted.isdisjoint((node, *node.all_input_nodes)):
             return Findings(f"{describe(node)} draws a random number for each slot")
     if not watch.uses:
         return Findings()
 
-    touches = set()
     for use in watch.uses:
         if deed := _misuse(use, static):
             return Findings(f"{use.author.value} {deed}, at {sources.model_line([use.line]) or use.module}")
-        if _is_touch(use, static):
-            touches.add((use.module, use.line[1]))
     if any(static.holds(value) or static.is_size(value) for value in watch.kept(static.objects)):
         return Findings("a hook or the model's own code keeps the cache, or a tensor as long as it")
-    if blind := _unmasked(trace, slotted, nodes.get(id(static.attention[0].cumulative_length))):
-        return Findings(f"{describe(blind)} has no mask that hides the empty slots")
-    return Findings("", True, frozenset(touches))
+    names = {node.name for use in watch.uses for node in use.ops}
+    outside = {node for node in trace.nodes if node.name in names}
+    counter = nodes.get(id(static.attention[0].cumulative_length))
+    may_count_slots = not any(layer.is_sliding for layer in static.attention)
+    if leak := find_leak(trace, slotted, static.symbols_of(trace), counter, outside, may_count_slots):
+        return Findings(leak)
+    touches = [use for use in watch.uses if _is_touch(use, static)]
+    is_proven = not any(_is_beyond_proof(use, static) for use in touches)
+    return Findings("", True, frozenset((use.module, use.line[1]) for use in touches), is_proven)
 
 
 def _is_touch(use: _torch.Use, static: _Static) -> bool:
-    return any(map(static.holds, [*use.operands, *(value for inputs, _ in use.ops for value in inputs)]))
+    if use.is_identity_test:  # eager has a cache too, but may have no mask
+        return any(map(static.has_slots, use.operands))
+    inputs = [_torch.example(each) for node in use.ops for each in node.all_input_nodes]
+    return any(map(static.holds, [*use.operands, *inputs]))
+
+
+def _is_beyond_proof(use: _torch.Use, static: _Static) -> bool:
+    """For a touch. A hook that asks for the length may keep it, and would get a tensor where eager gives a number."""
+    is_about_cache = any(id(value) in static.objects for value in use.operands)
+    if use.author is Author.HOOK:
+        return is_about_cache or use.is_identity_test
+    return is_about_cache and use.attribute not in _AS_ON_ANY_CACHE
 
 
 def _misuse(use: _torch.Use, static: _Static) -> str | None:
-    """What no trial could clear, since it may go wrong at one length only."""
     if id(use.changed) in static.objects:
         return "changes the cache"
     if not static.symbols.isdisjoint(use.assumed):
         return "branches on the length of the cache or a mask"
-    if any(any(map(static.is_size, inputs)) and not static.has_slots(result) for inputs, result in use.ops):
-        return "computes with the length of the cache or a mask"
-    if use.author is Author.HOOK and _is_touch(use, static):
-        return "uses the cache, or a tensor as long as it"
+    if static.numbers and _is_touch(use, static):
+        return "uses the cache or a mask in a trace that has fixed their length"
     return None
 
 
-def _slotted_nodes(trace: Trace, keys: list[fx.Node | None]) -> set[fx.Node]:
+def _slotted_nodes(trace: Trace, keys: list[fx.Node | None], static: _Static) -> set[fx.Node]:
     """Those whose result has an axis of slots."""
     specs = {node: spec for node in trace.graph.nodes if (spec := facts(node).spec)}
     counts = {specs[node].shape[2] for node in keys if node is not None}
-    symbols = set(symbols_in(counts))
+    symbols = static.symbols_of(trace)
     return {
         node
         for node, spec in specs.items()
         if symbols & spec.shape_symbols or (len(spec.shape) != 3 and not counts.isdisjoint(spec.shape))
     }
-
-
-def _unmasked(trace: Trace, slotted: set[fx.Node], counter: fx.Node | None) -> fx.Node | None:
-    """An attention over the slots that is not told which are in use: only the count of tokens can tell it."""
-    told = {counter}
-    for node in trace.nodes:
-        about, is_told = facts(node), not told.isdisjoint(node.all_input_nodes)
-        weighs_keys = about.probe is not None and not _WEIGH_KEYS.isdisjoint(about.probe.names)
-        if weighs_keys and not is_told and not slotted.isdisjoint(node.all_input_nodes):
-            return node
-        # Positions also reach the queries and the keys, through floats and through the cache, and say nothing there.
-        is_float = about.spec is not None and about.spec.dtype.is_floating_point
-        if is_told and not about.writes and (node in slotted or not is_float):
-            told.add(node)
-    return None

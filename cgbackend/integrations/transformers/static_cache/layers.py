@@ -23,7 +23,7 @@ _KEYS_AND_VALUES = ("keys", "values")
 
 
 @dataclass
-class Layout:
+class Slots:
     """Where a cache's tokens are while it is in static memory. A token's position counts from the sequence's start."""
 
     length: int
@@ -97,19 +97,19 @@ class Adapter:
     def __init__(self, source: Any, static: Any, memory: Memory, name: Hashable) -> None:
         self.source, self.static, self.memory, self.name = weakref.ref(source), static, memory, name
 
-    def enter(self, source: Any, layout: Layout) -> None:
+    def enter(self, source: Any, layout: Slots) -> None:
         """Fill the static layer. The source is not changed."""
         raise NotImplementedError
 
-    def leave(self, source: Any, layout: Layout) -> None:
+    def leave(self, source: Any, layout: Slots) -> None:
         """Give the source what it would hold had the steps run on it, in memory of its own."""
         raise NotImplementedError
 
-    def reorder(self, layout: Layout, rows: Tensor) -> None:
+    def reorder(self, layout: Slots, rows: Tensor) -> None:
         """In place, since new tensors would need a new graph for every step of a beam search."""
         raise NotImplementedError
 
-    def can_cut_back(self, layout: Layout, length: int) -> bool:
+    def can_cut_back(self, layout: Slots, length: int) -> bool:
         """Whether the source's own `crop` could go back to this length."""
         return True
 
@@ -125,7 +125,7 @@ class Keys(Adapter):
     start = 0
     """The position of the token in slot 0."""
 
-    def enter(self, source: Any, layout: Layout) -> None:
+    def enter(self, source: Any, layout: Slots) -> None:
         self._copy_in(source, layout.capacity)
         static = self.static
         static.cumulative_length, static.written, static.start, static.mask = layout.counter, 0, None, layout.mask
@@ -135,16 +135,16 @@ class Keys(Adapter):
             placed = self.memory.copy_in((self.name, part), getattr(source, part), slots, self.first - self.start)
             setattr(self.static, part, placed)
 
-    def _slots_in_use(self, layout: Layout) -> tuple[int, int]:
+    def _slots_in_use(self, layout: Slots) -> tuple[int, int]:
         return self.first - self.start, layout.length - self.start
 
-    def leave(self, source: Any, layout: Layout) -> None:
+    def leave(self, source: Any, layout: Slots) -> None:
         begin, end = self._slots_in_use(layout)
         for part in _KEYS_AND_VALUES:
             states = getattr(self.static, part)[:, :, begin:end]
             setattr(source, part, states.clone(memory_format=torch.contiguous_format))
 
-    def reorder(self, layout: Layout, rows: Tensor) -> None:
+    def reorder(self, layout: Slots, rows: Tensor) -> None:
         begin, end = self._slots_in_use(layout)
         for states in (self.static.keys, self.static.values):
             _reorder(states[:, :, begin:end], rows)
@@ -153,7 +153,7 @@ class Keys(Adapter):
 class WindowKeys(Keys):
     """Attention over a sliding window. The source drops older tokens: at once, or at `crop` if it records its past."""
 
-    def enter(self, source: Any, layout: Layout) -> None:
+    def enter(self, source: Any, layout: Slots) -> None:
         self.first = layout.length - source.keys.shape[2]
         static = self.static
         static.cumulative_length, static.written, static.start, static.mask = layout.counter, 0, None, layout.mask
@@ -165,13 +165,13 @@ class WindowKeys(Keys):
     def _oldest_needed(self, length: int) -> int:
         return max(0, length - self.static.sliding_window + 1)
 
-    def leave(self, source: Any, layout: Layout) -> None:
+    def leave(self, source: Any, layout: Slots) -> None:
         if not self.static.record_past:
             self.cut_back(layout.length)
         super().leave(source, layout)
         source.cumulative_length = layout.length
 
-    def can_cut_back(self, layout: Layout, length: int) -> bool:
+    def can_cut_back(self, layout: Slots, length: int) -> bool:
         recorded = self.static.record_past and self.first <= self._oldest_needed(length)
         return recorded or layout.length < self.static.sliding_window
 
@@ -182,10 +182,10 @@ class WindowKeys(Keys):
 class EncoderKeys(Keys):
     """Cross-attention. The keys are written once, by the first step."""
 
-    def enter(self, source: Any, layout: Layout) -> None:
+    def enter(self, source: Any, layout: Slots) -> None:
         self._copy_in(source, source.keys.shape[2])
 
-    def _slots_in_use(self, layout: Layout) -> tuple[int, int]:
+    def _slots_in_use(self, layout: Slots) -> tuple[int, int]:
         return 0, self.static.keys.shape[2]
 
 
@@ -195,7 +195,7 @@ class States(Adapter):
     parts = ("conv_states", "recurrent_states")
     count = "cumulative_length_linear"
 
-    def enter(self, source: Any, layout: Layout) -> None:
+    def enter(self, source: Any, layout: Slots) -> None:
         for part in self.parts:
             held = dict(getattr(source, part))
             for index, state in held.items():
@@ -205,18 +205,18 @@ class States(Adapter):
         if hasattr(source, self.count):  # older releases of transformers do not count
             setattr(self.static, self.count, self.memory.hold((self.name, self.count), getattr(source, self.count)))
 
-    def leave(self, source: Any, layout: Layout) -> None:
+    def leave(self, source: Any, layout: Slots) -> None:
         for part in (*self.parts, self.count):
             if hasattr(self.static, part):
                 setattr(source, part, _torch.tree_map_only(Tensor, Tensor.clone, getattr(self.static, part)))
 
-    def reorder(self, layout: Layout, rows: Tensor) -> None:
+    def reorder(self, layout: Slots, rows: Tensor) -> None:
         for part in self.parts:
             for state in getattr(self.static, part).values():
                 if state is not None:
                     _reorder(state, rows)
 
-    def can_cut_back(self, layout: Layout, length: int) -> bool:
+    def can_cut_back(self, layout: Slots, length: int) -> bool:
         return False
 
 

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from cgbackend import _torch, forking, statistics
+from cgbackend import _torch
+from cgbackend.scope import forking
 
 
 class Memory:
@@ -77,14 +78,13 @@ class Shelf:
     def __init__(self) -> None:
         self.size, self.lock = 1, forking.new_lock()
         self.spare: list[Memory] = []
-        statistics.KEEPERS.add(self)
 
     def take(self) -> Memory:
         with self.lock:
             return self.spare.pop() if self.spare else Memory()
 
     def put(self, memory: Memory) -> None:
-        """The latest are kept, and those of a warm-up before any other."""
+        """Keep at most `size`. Drop the oldest first, and warmed-up memory last."""
         with self.lock:
             self.spare = sorted([*self.spare, memory], key=lambda each: bool(each.reserved))[-self.size :]
 

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 
-from cgbackend import counters, signals
+from cgbackend import scope
+from cgbackend.integrations.transformers import user_code
 from cgbackend.integrations.transformers.static_cache import layers
 from cgbackend.integrations.transformers.static_cache.exchange import Exchange, halves
 from cgbackend.integrations.transformers.static_cache.inspection import Findings
 from cgbackend.integrations.transformers.static_cache.memory import Memory
 from cgbackend.integrations.transformers.static_cache.traced_code import Steps
 from cgbackend.passes.trace import Trace, facts
-from cgbackend.reasons import Reason
+from cgbackend.scope import signals
+from cgbackend.scope.reasons import Reason
 from cgbackend.traces.record import Record
 
 Refusal = tuple[str, str]
@@ -36,6 +38,9 @@ def refuse_cache(cache: Any) -> Refusal | None:
                 return Reason.CACHE_KIND, type(layer).__name__
             if isinstance(layer, LinearAttentionLayer) and layer.record_past:
                 return Reason.CACHE_KIND, "recurrent states that record their past"
+    kinds_in_use = {type(each) for half in halves(cache) for each in (cache, half, *half.layers)}
+    if patched := next(filter(None, map(user_code.patched_method, kinds_in_use)), None):
+        return Reason.CACHE_KIND, f"{patched} has been replaced"
     if len(layers.lengths(halves(cache)[0])) > 1:
         return Reason.CACHE_KIND, "its layers differ in length"
     return None
@@ -53,7 +58,7 @@ def refuse_step(config: Any, inputs: dict[str, Any], mask: Any, length_after: in
 
 def refuse_untraced(reason: Reason) -> Refusal:
     """For a step that has no trace on the static cache, for this reason."""
-    detail = counters.detail(reason)
+    detail = scope.detail(reason)
     return (reason, detail) if reason == Reason.COMPILER_OFF else (Reason.STATIC_CACHE_UNTRACED, detail or reason)
 
 
@@ -98,6 +103,8 @@ class Trials:
         form = (layout.capacity, layout.window_slots, layout.start > 0, tokens > 1, is_padded, findings.touches)
         if form not in self.verdicts:
             if findings.has_outside_code and _has_side_effects(record):
+                if findings.is_proven and self.model._can_compile_fullgraph:
+                    return None
                 return Reason.STATIC_CACHE_UNTRIED, "its hooks or its own code would keep something of the trial"
             if getattr(self.model, "_is_stateful", False) and not exchange.has_states():
                 return _STATE_ELSEWHERE
@@ -108,7 +115,11 @@ class Trials:
         """A class says by this attribute that it handles static caches. It speaks for its own file alone."""
         name = "_can_compile_fullgraph"
         speaker = next(each for each in (self.model, *type(self.model).__mro__) if name in vars(each))
-        return vars(speaker)[name] and all(module == speaker.__module__ for module, _ in findings.touches)
+        return (
+            vars(speaker)[name]
+            and findings.is_proven
+            and all(module == speaker.__module__ for module, _ in findings.touches)
+        )
 
     @signals.passing_on_errors
     def _compare(self, real: Exchange, inputs: dict[str, Any], static: dict[str, Any], tokens: int) -> Refusal | None:

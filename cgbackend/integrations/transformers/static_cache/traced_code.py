@@ -23,7 +23,7 @@ _Swap = tuple[Any, str, Any, Any]
 
 
 @dataclass
-class Rows:
+class LoopState:
     """What a decode loop knows of each sequence. The tensors are written in place."""
 
     tokens: Tensor
@@ -36,7 +36,7 @@ class Rows:
     """For this many more steps, `Steps.greedy` may not choose an eos token."""
 
 
-def accept(rows: Rows, chosen: Tensor) -> Tensor:
+def accept(rows: LoopState, chosen: Tensor) -> Tensor:
     """Make `chosen` the next input. Returns [2, batch]: each row's token, and whether the row goes on."""
     # A step that runs ahead of the last row's end is not given the pad token, which may be outside the vocabulary.
     tokens = torch.where(rows.unfinished | ~rows.unfinished.any(), chosen, rows.pad)
@@ -90,7 +90,7 @@ class Steps:
         attention[0].cumulative_length.add_(tokens)
         return outputs
 
-    def greedy(self, cache_name: str, rows: Rows, /, **inputs: Any) -> Tensor:
+    def greedy(self, cache_name: str, rows: LoopState, /, **inputs: Any) -> Tensor:
         """A step, the choice of its token and the stop check."""
         inputs[self.ids_name] = rows.tokens
         if rows.positions is not None:

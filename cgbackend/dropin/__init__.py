@@ -1,0 +1,1 @@
+"""The drop-in path, for `torch.compile` and `enable`: the batch is inferred, and the backend does the padding."""

@@ -1,0 +1,1 @@
+"""What a split op reads and writes besides its arguments."""

@@ -1,0 +1,1 @@
+"""What ran and why: `stats`, `explain`, `draw` and `suggest_sizes`."""

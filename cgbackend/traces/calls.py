@@ -1,0 +1,133 @@
+"""Call a model's forward through its table of traces. Dynamo makes the calls that are not one graph."""
+
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cgbackend import _torch, scope
+from cgbackend.program.whole import Whole
+from cgbackend.scope import signals, sources, strict
+from cgbackend.scope.reasons import Reason
+from cgbackend.traces.record import Frontend
+from cgbackend.traces.table import Hit, Names, Table, Traced
+
+_IN_PARTS = (Reason.GRAPH_BREAK, Reason.UNCHECKABLE)
+
+
+def _call(forward: Callable[..., Any], step: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
+    return forward(*step[0], **step[1])
+
+
+def run_untraced(names: Names, reason: str) -> Any:
+    result = names["call"](names["model"], names["step"])
+    scope.count_uncaptured(reason)
+    return result
+
+
+class Found(NamedTuple):
+    """A call with its trace. Nothing has run yet."""
+
+    names: Names
+    hit: Hit
+
+    @property
+    def traced(self) -> Traced:
+        return self.hit.traced
+
+    def run(self, is_prompt: bool = False) -> Any:
+        graph, args = self.hit.traced.graph, self.hit.args
+        outputs = graph(*args) if isinstance(graph, Whole) else graph(*args, is_prompt=is_prompt)
+        return self.hit.result(self.names, outputs)
+
+
+class TracedCalls:
+    """Give one `checked` dict, empty at first, to a run of steps between which nothing can change the model."""
+
+    def __init__(self, model: torch.nn.Module, frontend: Frontend, backend: _torch.Backend) -> None:
+        """`backend` gets the parts of the calls that Dynamo makes."""
+        self.model, self.table = model, Table(frontend)
+        self.not_one_graph: dict[Hashable, tuple[Reason, str]] = {}
+        """The kinds of call that have no trace, why, and where."""
+        self.code = _call.__code__.replace(co_name=self.table.code.co_name)
+        function = types.FunctionType(self.code, {"__name__": __name__, "__builtins__": __builtins__})
+        in_parts = _torch.compile_in_parts(function, backend, frontend.limit)
+        self.in_parts = signals.passing_on_errors(lambda *args: in_parts(*args))
+
+    def __call__(
+        self,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        checked: dict[Any, Any] | None = None,
+        is_prompt: bool = False,
+    ) -> Any:
+        found = self.find(forward, args, kwargs, checked)
+        if isinstance(found, Found):
+            return found.run(is_prompt)
+        strict.refuse_fallback(found)
+        if found == Reason.COMPILER_OFF:  # the user's choice, and no step of ours
+            return forward(*args, **kwargs)
+        if found not in _IN_PARTS:
+            return run_untraced({"call": _call, "model": forward, "step": (args, kwargs)}, found)
+        with _torch.compile_lock():
+            pass  # torch 2.11 refuses to enter a compiled function while another thread is inside Inductor
+        result = self.in_parts(forward, (args, kwargs))
+        if found == Reason.GRAPH_BREAK:
+            scope.count_reason(found)
+        return result
+
+    def find(
+        self,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        checked: dict[Any, Any] | None = None,
+    ) -> Found | Reason:
+        """The call's trace, made now if need be, or the reason that it has none."""
+        names = {"call": _call, "model": forward, "step": (args, kwargs)}
+        if hit := self.table.find(names, None, checked):
+            return Found(names, hit)
+        if checked:
+            checked.clear()  # what runs next may change the model
+        kind = _kind(self.model, args, kwargs)
+        if kind in self.not_one_graph:
+            scope.note(*self.not_one_graph[kind])
+            return self.not_one_graph[kind][0]
+        added = self._add(names)
+        if isinstance(added, Hit):
+            return Found(names, added)
+        if added in _IN_PARTS:
+            self.not_one_graph[kind] = added, scope.detail(added)
+        return added
+
+    def find_again(self, last: Found, checked: dict[Any, Any] | None) -> Found | None:
+        hit = self.table.find(last.names, None, checked)
+        return hit and Found(last.names, hit)
+
+    def _add(self, names: Names) -> Hit | Reason:
+        try:
+            return self.table.add(names)
+        except _torch.TracingError as error:
+            cause = str(error).strip().partition("\n")[0]
+            scope.note(Reason.GRAPH_BREAK, f"{sources.model_line(_torch.frames_of(error))}: {cause}".lstrip(": "))
+            return Reason.GRAPH_BREAK
+
+    def forget(self) -> None:
+        self.table = Table(self.table.frontend)
+        _torch.forget_frames(self.code)
+
+
+def _kind(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """What a graph break may depend on: a prompt or a decode step, the type of cache, and the model's hooks."""
+    values: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    inputs = [(name, type(v), isinstance(v, Tensor) and v.shape[1:2] == (1,)) for name, v in values.items()]
+    hooks = [hook for module in model.modules() for hook in _torch.forward_hooks(module)]
+    caches = [type(getattr(value, "self_attention_cache", None)) for value in values.values()]
+    return (
+        *inputs,
+        *caches,
+        *(getattr(hook, "__code__", type(hook)) for hook in (*hooks, *_torch.global_forward_hooks())),
+    )

@@ -1,0 +1,1 @@
+"""Our C++, and the launches that call it."""
