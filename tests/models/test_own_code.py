@@ -146,6 +146,17 @@ def test_own_attention_is_judged_by_its_ops_where_no_trial_is_possible(name, mon
     assert len(kept) == 6
 
 
+def test_own_attention_that_keeps_a_view_of_the_keys(monkeypatch):
+    def attend(module, query, key, *args, **kwargs):
+        kept.append(key[:, :, -1])
+        return own_attention()(module, query, key, *args, **kwargs)
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.eager_attention_forward", attend)
+    kept = []
+    assert_mode(generate_unwatched(*twins(attn_implementation="eager"), prompts(5))[1], SEEN)
+    torch.testing.assert_close(kept[6:], kept[:6])
+
+
 # Hooks
 
 

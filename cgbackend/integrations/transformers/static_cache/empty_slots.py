@@ -80,4 +80,4 @@ def _ops(node: fx.Node) -> set[str]:
 
 def _counts_from_zero(node: fx.Node) -> bool:
     probe = facts(node).probe
-    return probe is not None and all(c.name == "aten::arange" and c.args.get("start", 0) == 0 for c in probe.calls)
+    return _ops(node) == {"aten::arange"} and probe is not None and not probe.calls[0].args.get("start")

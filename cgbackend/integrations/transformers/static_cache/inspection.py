@@ -121,7 +121,8 @@ def _inspect(watch: _torch.Watch, static: _Static, trace: Trace, inputs: Sequenc
     for use in watch.uses:
         if deed := _misuse(use, static):
             return Findings(f"{use.author.value} {deed}, at {sources.model_line([use.line]) or use.module}")
-    if any(static.holds(value) or static.is_size(value) for value in watch.kept(static.objects)):
+    keeps_a_part = not slotted.isdisjoint(trace.output_nodes())  # a view, such as the last slot, is no op of the graph
+    if keeps_a_part or any(static.holds(value) or static.is_size(value) for value in watch.kept(static.objects)):
         return Findings("a hook or the model's own code keeps the cache, or a tensor as long as it")
     names = {node.name for use in watch.uses for node in use.ops}
     outside = {node for node in trace.nodes if node.name in names}
