@@ -1,7 +1,6 @@
 """The callable that `torch.compile(backend="cgbackend")` finds."""
 
 import functools
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +9,14 @@ from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from cgbackend import _torch, scope
+from cgbackend.cache_dir.describe import NotPortable
+from cgbackend.cache_dir.folder import seal, unseal
 from cgbackend.config import Config
 from cgbackend.dropin.graph import DropIn, compile_graph
 from cgbackend.ops import registry
 from cgbackend.scope import Scope
 from cgbackend.session import Session
+from cgbackend.traces import pickling
 
 
 def backend(
@@ -60,12 +62,24 @@ class _Compiled(_torch.SerializableCallable):
 
     @classmethod
     def serialize_compile_artifacts(cls, fn: Any) -> bytes:
-        if not isinstance(fn.run, DropIn):
+        """For torch's ahead-of-time compilation, which checks the trace's assumptions itself."""
+        graph = fn.run
+        if not isinstance(graph, DropIn):
             raise RuntimeError("this graph cannot be cut into pieces, so it cannot be saved; explain() says why")
-        return pickle.dumps((DropIn.serialize_compile_artifacts(fn.run), fn.weight))
+        if keys := pickling.split_op_keys(graph.trace):
+            raise NotPortable(
+                f"{registry.SPLIT_OPS[keys.pop()].name} is a Python function or module declared with split_op, which a "
+                "saved graph cannot find again. Make it a custom op, or use cache_dir"
+            )
+        saved = pickling.dumps_trace(graph.trace), graph.config, graph.executor.name, fn.weight
+        return seal("a graph", pickling.dumps(saved))
 
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> "_Compiled":
-        saved, weight = pickle.loads(data)
-        run = DropIn.deserialize_compile_artifacts(saved)
-        return cls(run, run.config, weight)
+        contents = unseal("a graph", data)
+        if contents is None:
+            raise RuntimeError(
+                "this graph was saved by another version of cgbackend, torch or Python; compile it again"
+            )
+        trace, config, name, weight = pickling.loads(contents)
+        return cls(DropIn(pickling.loads_trace(trace, {}), config, name), config, weight)

@@ -56,9 +56,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _load(name: str, dtype: torch.dtype, device: str) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval(), AutoTokenizer.from_pretrained(
-        name
-    )
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return model.to(device).eval(), AutoTokenizer.from_pretrained(name)
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:
@@ -69,8 +68,6 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
 
 
 def _demo(model: Any, tokenizer: Any, inputs: Any, args: argparse.Namespace) -> None:
-    from cgbackend.integrations.transformers import enable
-
     def generate(max_new_tokens: int = args.max_new_tokens) -> tuple[list[int], float]:
         start = time.perf_counter()
         ids = model.generate(
@@ -83,7 +80,7 @@ def _demo(model: Any, tokenizer: Any, inputs: Any, args: argparse.Namespace) -> 
     generate(2)
     eager_tokens, eager_speed = generate()
     print("Tracing, compiling and capturing. This takes a minute or two, and less the next time.", file=sys.stderr)
-    enable(model, compiler=args.compiler)
+    cgbackend.enable(model, compiler=args.compiler)
     with cgbackend.warming_up():
         generate()
     generate()

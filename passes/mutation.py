@@ -4,9 +4,10 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
+import torch
 from torch import fx
 
-from cgbackend.passes.build import insert
+from cgbackend.passes.build import insert_op
 from cgbackend.passes.trace import BOUNDARIES, Kind, Trace, facts, redirect, update
 
 
@@ -59,7 +60,9 @@ def _copy_before(
     trace: Trace, root: fx.Node, first: fx.Node, order: dict[fx.Node, int], outputs: set[fx.Node]
 ) -> fx.Node:
     """From `first` on, use a copy of `root`."""
-    copy = insert(trace, first, "clone", (root,), facts(root).spec)
+    spec = facts(root).spec
+    assert spec is not None
+    copy = insert_op(first, "clone", torch.ops.aten.clone.default, (root,), spec)
     order[copy] = order[first]
     for node in trace.nodes:
         if node is not copy and order[node] >= order[first]:

@@ -9,7 +9,7 @@ from torch import fx
 
 from cgbackend.kernels.checks import KERNEL_DTYPES, MAX_HEAD_SIZE
 from cgbackend.kernels.decode import decode_attention, mask_extent
-from cgbackend.passes.build import insert
+from cgbackend.passes.build import insert_kernel
 from cgbackend.passes.shapes import Spec, quotient
 from cgbackend.passes.trace import Kind, Trace, facts
 
@@ -37,7 +37,7 @@ def rewrite_attention(trace: Trace, decode: bool) -> None:
         mask = args.get("attn_mask")
         if decode and _is_masked_decode(node, args) and facts(args["attn_mask"]).root not in last_write:
             assert isinstance(mask, fx.Node)
-            _use_decode_kernel(trace, node, args, extents, mask)
+            _use_decode_kernel(node, args, extents, mask)
     trace.remove_dead_nodes()
 
 
@@ -98,12 +98,10 @@ def _autocasts(node: fx.Node) -> bool:
     return bool(facts(node).scope) or torch.is_autocast_enabled(_spec(node).device.type)
 
 
-def _use_decode_kernel(
-    trace: Trace, node: fx.Node, args: dict[str, Any], extents: dict[fx.Node, fx.Node], mask: fx.Node
-) -> None:
+def _use_decode_kernel(node: fx.Node, args: dict[str, Any], extents: dict[fx.Node, fx.Node], mask: fx.Node) -> None:
     spec = _spec(node)
     if mask not in extents:
-        extents[mask] = insert(trace, node, mask_extent, (mask,), Spec((1,), (1,), torch.int32, spec.device))
+        extents[mask] = insert_kernel(node, mask_extent, (mask,), Spec((1,), (1,), torch.int32, spec.device))
     # The node keeps its spec, so its result is copied if later views need other strides than the kernel's.
     node.target, node.kwargs = decode_attention, {}
     node.args = (args["query"], args["key"], args["value"], mask, extents[mask], args.get("scale"))

@@ -30,10 +30,9 @@ from cgbackend.program.schedule import Sizes, picker
 from cgbackend.program.whole import Whole
 from cgbackend.scope import progress, signals, strict
 from cgbackend.scope.reasons import Reason
-from cgbackend.traces import pickling
 
 
-class DropIn(_torch.SerializableCallable):
+class DropIn:
     """Runs one traced graph on unpadded inputs."""
 
     def __init__(self, trace: Trace, config: Config, name: str) -> None:
@@ -120,14 +119,6 @@ class DropIn(_torch.SerializableCallable):
                 padded, reason = sizes, Reason.SIZE_BRANCH
         padded_batch, padded_length = self.token_counts(*padded)
         return Route(mode, padded_batch * padded_length, self.piece_key(padded), padded, reason=reason, traffic=length)
-
-    @classmethod
-    def serialize_compile_artifacts(cls, fn: Any) -> bytes:
-        return pickling.dumps_standalone(fn.trace, fn.config, fn.executor.name)
-
-    @classmethod
-    def deserialize_compile_artifacts(cls, data: bytes) -> "DropIn":
-        return cls(*pickling.loads_standalone(data))
 
 
 @signals.passing_on_errors

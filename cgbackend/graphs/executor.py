@@ -89,19 +89,23 @@ class Executor:
                     if graphs is not None:
                         return self._replay(entry, graphs, args, sizes, step, route, reason), route.mode
             if closed is None:
-                outputs = self._uncaptured(args, sizes, route, Reason.WARM_UP)
-                entry.warmed_up()  # only a call that ended well is a warm-up
+                outputs = self._warm_up(variant, entry, args, sizes, route)
                 scope.count_reason(_counted(route, reason))
-                if scope.is_warming_up():
-                    with engine.lock:
-                        if entry.state is State.WARM:
-                            self._capture(variant, entry, args, sizes, route)
                 return outputs, NONE
             strict.refuse_fallback(closed)
             if route.mode is PIECEWISE:
                 scope.count_reason(_counted(route, reason))
             reason = closed
         return self._uncaptured(args, sizes, route, reason), NONE
+
+    def _warm_up(self, variant: Variant, entry: Entry, args: Sequence[Any], sizes: Sizes, route: Route) -> list[Any]:
+        outputs = self._uncaptured(args, sizes, route, Reason.WARM_UP)
+        entry.warmed_up()  # only a call that ended well is a warm-up
+        if scope.is_warming_up():
+            with self.engine.lock:
+                if entry.state is State.WARM:
+                    self._capture(variant, entry, args, sizes, route)
+        return outputs
 
     def _refuse_what_is_not_ready(self, args: Sequence[Any], sizes: Sizes, step: Step) -> None:
         self.refuse_fallback(step.reason)

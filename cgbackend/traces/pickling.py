@@ -15,8 +15,6 @@ from torch import fx
 
 from cgbackend import _torch
 from cgbackend.cache_dir.describe import NotPortable, describe_target
-from cgbackend.cache_dir.folder import seal, unseal
-from cgbackend.config import Config
 from cgbackend.ops import registry
 from cgbackend.passes.trace import Trace
 
@@ -115,21 +113,3 @@ def loads_trace(data: bytes, split_ops: Mapping[str, str]) -> Trace:
 
 def split_op_keys(trace: Trace) -> set[str]:
     return {str(node.args[0]) for node in trace.nodes if node.target is registry.call_split_op}
-
-
-def dumps_standalone(trace: Trace, config: Config, name: str) -> bytes:
-    """For torch's ahead-of-time compilation, which checks the trace's assumptions itself."""
-    if keys := split_op_keys(trace):
-        raise NotPortable(
-            f"{registry.SPLIT_OPS[keys.pop()].name} is a Python function or module declared with split_op, which a "
-            "saved graph cannot find again. Make it a custom op, or use cache_dir"
-        )
-    return seal("a graph", dumps((dumps_trace(trace), config, name)))
-
-
-def loads_standalone(data: bytes) -> tuple[Trace, Config, str]:
-    contents = unseal("a graph", data)
-    if contents is None:
-        raise RuntimeError("this graph was saved by another version of cgbackend, torch or Python; compile it again")
-    trace, config, name = loads(contents)
-    return loads_trace(trace, {}), config, name
