@@ -3,8 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 RUN := OMP_NUM_THREADS=1 $(BIN)/python
-PYTEST := -m pytest -q -n 2 --dist loadfile
+PYTEST := -m pytest -q -n 2 --dist worksteal
 TESTS ?= tests
+# Tests start many interpreters, and each would compile torch's modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Fast tests from every layer. test_conformance.py goes through Inductor, and the last one through `enable`.
 QUICK := tests/dispatch/test_config.py tests/dispatch/test_modes.py tests/dispatch/test_sizes.py \

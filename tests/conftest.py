@@ -9,6 +9,7 @@ import cgbackend
 from cgbackend.engines.cpu import CPUEngine
 from cgbackend.scope.reasons import Reason
 from tests import simgpu
+from tests.sharing import share_traces
 
 # pytest gives handlers to loggers that do not propagate, and torch takes a handler here as a request for costly traces.
 logging.getLogger("torch.__trace").propagate = True
@@ -30,6 +31,14 @@ def driver_counts():
     return simgpu.counts
 
 
+@pytest.fixture
+def shared_traces(request, monkeypatch, tmp_path_factory):
+    """For tests of what a trace does once it exists. Not for those of how, when or in which thread it is made."""
+    base = tmp_path_factory.getbasetemp()
+    run = base.parent if hasattr(request.config, "workerinput") else base  # each of xdist's workers has a subfolder
+    share_traces(monkeypatch, run / "traces" / request.module.__name__)
+
+
 @pytest.fixture(autouse=True)
 def fresh_start(request, monkeypatch):
     """Each test starts with no graphs, and the CPU pool holds NaN wherever nothing was written."""
@@ -46,7 +55,14 @@ def fresh_start(request, monkeypatch):
     assert Reason.COMPILE_FAILED not in cgbackend.stats().reasons
 
 
-def pytest_collection_finish():
-    """Or each full collection would walk through all of torch and transformers, which takes half a second."""
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Or each full collection would walk through torch, transformers and what earlier tests left, for half a second."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_collection_modifyitems(items):
+    """Files with real models take longest. If they came last, one core would be idle meanwhile."""
+    long = {item.path for item in items if item.get_closest_marker("hub")}
+    items.sort(key=lambda item: item.path not in long)

@@ -1,5 +1,6 @@
 """`explain()`: the verdict, and then what was given up on, cut and captured, for people."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
@@ -38,7 +39,7 @@ def explain(of: Any = None, file: TextIO | None = None) -> None:
 
     That is for the whole process, or for one model or Runner. An open file may also come first, alone.
     """
-    if file is None and hasattr(of, "write"):
+    if file is None and (hasattr(of, "write") or isinstance(of, str | os.PathLike)):
         of, file = None, of
     if file is not None and not hasattr(file, "write"):
         raise TypeError(f"file must be an open file; got {type(file).__name__}")

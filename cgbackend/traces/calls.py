@@ -67,17 +67,23 @@ class TracedCalls:
         found = self.find(forward, args, kwargs, checked)
         if isinstance(found, Found):
             return found.run(is_prompt)
-        strict.refuse_fallback(found)
-        if found == Reason.COMPILER_OFF:  # the user's choice, and no step of ours
-            return forward(*args, **kwargs)
         if found not in _IN_PARTS:
-            return run_untraced({"call": _call, "model": forward, "step": (args, kwargs)}, found)
+            return self.run_untraced(forward, args, kwargs, found)
+        strict.refuse_fallback(found)
         with _torch.compile_lock():
             pass  # torch 2.11 refuses to enter a compiled function while another thread is inside Inductor
         result = self.in_parts(forward, (args, kwargs))
         if found == Reason.GRAPH_BREAK:
             scope.count_reason(found)
         return result
+
+    def run_untraced(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], reason: Reason
+    ) -> Any:
+        strict.refuse_fallback(reason)
+        if reason == Reason.COMPILER_OFF:  # the user's choice, and no step of ours
+            return forward(*args, **kwargs)
+        return run_untraced({"call": _call, "model": forward, "step": (args, kwargs)}, reason)
 
     def find(
         self,

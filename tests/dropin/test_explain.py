@@ -127,7 +127,7 @@ def test_repeated_cuts_are_grouped_at_the_user_s_line(explained):
     assert "torch/nn" not in cut
 
 
-@pytest.mark.parametrize("mistake", ["report.txt", torch.nn.Identity()])
+@pytest.mark.parametrize("mistake", [("report.txt",), (None, "report.txt"), (None, torch.nn.Identity())])
 def test_it_takes_only_an_open_file(mistake):
     with pytest.raises(TypeError, match="open file"):
-        cgbackend.explain(mistake)
+        cgbackend.explain(*mistake)

@@ -23,6 +23,8 @@ from tests.models.compare import CACHE_NAME, cache_of, generate_both, generate_u
 from tests.models.families import FAMILIES
 from tests.models.untraced import watch_caches, without_traces
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 
 def built_twins(auto_class, config, device="cpu"):
     plain = auto_class.from_config(config).to(device).eval()

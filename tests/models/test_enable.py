@@ -22,6 +22,8 @@ from tests.models.compare import cache_of, generate_both, generate_unwatched, pr
 from tests.models.families import FAMILIES, WINDOW
 from tests.models.untraced import static_steps, watch_caches
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 
 def test_fifty_varied_calls_stay_under_the_recompile_limit(device):
     model, plain = twins(device)

@@ -47,16 +47,18 @@ def pair(model, **options):
 @pytest.mark.hub
 @pytest.mark.inductor
 @pytest.mark.parametrize(
-    ("name", "cache"),
+    ("name", "layers", "cache"),
     [
-        (SMOL, "static"),
-        pytest.param(SMOL, None, marks=pytest.mark.slow),
-        pytest.param("distilbert/distilgpt2", "static", marks=pytest.mark.slow),
-        ("distilbert/distilgpt2", None),
+        (SMOL, 3, "static"),  # its first three have every kind of piece
+        pytest.param(SMOL, 30, "static", marks=pytest.mark.slow),
+        pytest.param(SMOL, 30, None, marks=pytest.mark.slow),
+        pytest.param("distilbert/distilgpt2", 6, "static", marks=pytest.mark.slow),
+        ("distilbert/distilgpt2", 3, None),
     ],
 )
-def test_a_real_model(name, cache, device):
-    model, reference = pair(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval())
+def test_a_real_model(name, layers, cache, device):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, num_hidden_layers=layers)
+    model, reference = pair(model.to(device).eval())
     ids = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids.to(device)
     prompts = [ids[:, :length].clone() for length in (5, 11, 19, 13)]
     runs = [check_generate(model, reference, cache, input_ids=p, attention_mask=torch.ones_like(p)) for p in prompts]

@@ -11,6 +11,8 @@ from tests.helpers import counting
 from tests.models.compare import cache_of, generate_both, generate_unwatched, prompts, twins
 from tests.models.test_calls import followed_by
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 
 def test_a_forward_that_is_replaced_on_the_class_runs(monkeypatch):
     model, plain = twins()

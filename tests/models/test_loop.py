@@ -13,6 +13,8 @@ from tests.helpers import counting
 from tests.models.compare import generate_both, generate_unwatched, prompts, twins
 from tests.models.untraced import without_traces
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 
 @pytest.fixture
 def stock_loops(monkeypatch):

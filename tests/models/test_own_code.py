@@ -18,6 +18,8 @@ from cgbackend.integrations.transformers import enable
 from tests.helpers import counting, tiny_model
 from tests.models.compare import CACHE_NAME, generate_both, generate_unwatched, prompts, state, twins
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 SEEN = "the step's inputs or outputs have the cache's length"
 UNTRIED = "the model does not say that a static cache suits it, and could not be tried on one"
 DIFFERS = "the model gives other results on a static cache"

@@ -8,6 +8,8 @@ from cgbackend.integrations.transformers import disable, enable
 from tests.helpers import tiny_model
 from tests.models.compare import generate_both, prompts
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 peft = pytest.importorskip("peft")
 
 _VIRTUAL = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}

@@ -14,6 +14,8 @@ from cgbackend.scope.reasons import Reason
 from tests.helpers import compiled, counting
 from tests.models.compare import generate_unwatched, prompts, twins
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 
 def network(device):
     return torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.Tanh(), torch.nn.Linear(64, 16)).to(device)

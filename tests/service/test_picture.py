@@ -10,6 +10,8 @@ from cgbackend.report import picture
 from tests.helpers import compiled
 from tests.models.compare import prompts, twins
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 SVG = "{http://www.w3.org/2000/svg}"
 
 

@@ -64,6 +64,7 @@ def test_it_can_be_silenced(monkeypatch, caplog):
     assert [activity for activity in ACTIVITIES if activity in caplog.text] == []
 
 
+@pytest.mark.usefixtures("shared_traces")
 def test_replays_are_quiet(monkeypatch):
     model = enable(tiny_model(layers=1), compiler="eager")
     with terminal(monkeypatch) as written:

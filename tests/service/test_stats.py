@@ -13,6 +13,8 @@ from cgbackend.scope.reasons import Reason
 from tests.helpers import compiled
 from tests.models.compare import prompts, twins
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 
 def test_they_become_json():
     fast = compiled(torch.nn.Linear(4, 4), dynamic=True)

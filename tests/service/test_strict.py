@@ -13,6 +13,8 @@ from cgbackend.integrations.transformers import enable, warm_up
 from tests.helpers import compiled, counting, tiny_model
 from tests.models.compare import CACHE_NAME, prompts, state
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 HERE = r"tests/service/test_strict\.py:\d+"
 
 

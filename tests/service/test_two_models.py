@@ -10,6 +10,8 @@ from cgbackend import Batch, Config, PerToken, Runner, StrictError
 from tests.helpers import compiled, counting, tiny_model
 from tests.models.compare import generate_unwatched, prompts, twins
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 NO_ROOM = "a strict model's graphs leave no room within this one's limits"
 
 

@@ -13,6 +13,8 @@ from cgbackend.integrations.transformers import enable, warm_up
 from tests.helpers import counting, save_tiny_model, tiny_model
 from tests.models.compare import generate_unwatched, prompts
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
 
 def preparations():
     now = cgbackend.stats()

@@ -16,9 +16,12 @@ from transformers.models.llama import modeling_llama
 import cgbackend
 from cgbackend import Batch, Config, PerRequest, PerToken, Runner, forward_context
 from cgbackend.integrations.transformers import enable
+from cgbackend.runner.frontend import RunnerFrontend
 from tests.faults.twins import Between, Net, Twins, rows
 from tests.helpers import counting, tiny_model
 from tests.models.compare import prompts
+
+pytestmark = pytest.mark.usefixtures("shared_traces")
 
 TOKENS = 6
 
@@ -379,9 +382,7 @@ def test_a_squeeze_that_first_appears_in_a_step_of_one_row():
 
 
 def test_a_step_past_the_limit_of_traces_runs_uncaptured(monkeypatch):
-    from cgbackend.runner.frontend import Frontend
-
-    monkeypatch.setattr(Frontend, "limit", 3)
+    monkeypatch.setattr(RunnerFrontend, "limit", 3)
     check_variants_past_the_limit(3)
 
 

@@ -116,6 +116,8 @@ class Generation:
             except BaseException:
                 static.leave()  # the step may have stopped halfway, and the caller may go on
                 raise
+        if not is_first and static.refusal and static.refusal[0] == Reason.SELF_CHANGING:
+            return self.enabled.traced.run_untraced(own, args, kwargs, Reason.SELF_CHANGING)
         if not is_first:
             self._count(static.refusal or self._refuse_length(kwargs, count))
         inputs = {name: marked(name, value) for name, value in kwargs.items()}

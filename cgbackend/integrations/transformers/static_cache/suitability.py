@@ -59,7 +59,8 @@ def refuse_step(config: Any, inputs: dict[str, Any], mask: Any, length_after: in
 def refuse_untraced(reason: Reason) -> Refusal:
     """For a step that has no trace on the static cache, for this reason."""
     detail = scope.detail(reason)
-    return (reason, detail) if reason == Reason.COMPILER_OFF else (Reason.STATIC_CACHE_UNTRACED, detail or reason)
+    on_any_cache = reason in (Reason.COMPILER_OFF, Reason.SELF_CHANGING)
+    return (reason, detail) if on_any_cache else (Reason.STATIC_CACHE_UNTRACED, detail or reason)
 
 
 def can_run_ahead(record: Record, exchange: Exchange) -> bool:

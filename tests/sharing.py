@@ -1,0 +1,29 @@
+"""Most of a test's time goes into tracing, and the tests of one file mostly trace the same tiny model."""
+
+import copy
+import dataclasses
+
+from cgbackend import scope
+from cgbackend.traces import table
+from cgbackend.traces.record import make_record
+from cgbackend.traces.saved import SavedTraces
+
+
+def share_traces(monkeypatch, folder):
+    """A trace that an earlier test made is loaded from `folder`. To the rest of cgbackend it counts as new."""
+
+    def load_or_make(frontend, code, names):
+        if frontend.config.cache_dir is not None:
+            return make_record(frontend, code, names)
+        saving = copy.copy(frontend)
+        saving.config = dataclasses.replace(frontend.config, cache_dir=str(folder))
+        saved = SavedTraces(saving)
+        for record in saved.matching(names):
+            if table._match(table.Traced(record, frontend, names), names, None):
+                scope.count("traces")
+                return record
+        record = make_record(saving, code, names)
+        saved.save(record, names)
+        return record
+
+    monkeypatch.setattr(table, "make_record", load_or_make)
