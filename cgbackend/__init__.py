@@ -66,10 +66,16 @@ __all__ = [
 
 _torch.register_backend(_backend)
 
+_ON_DEMAND = ("disable", "enable", "warm_up")
+"""These import transformers, which takes seconds and need not be installed."""
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_ON_DEMAND]
+
 
 def __getattr__(name: str) -> Any:
-    """These import transformers, which takes seconds and need not be installed."""
-    if name in ("disable", "enable", "warm_up"):
+    if name in _ON_DEMAND:
         from cgbackend.integrations import transformers
 
         return getattr(transformers, name)

@@ -14,7 +14,8 @@ from cgbackend.cache_dir.folder import seal, unseal
 from cgbackend.config import Config
 from cgbackend.dropin.graph import DropIn, compile_graph
 from cgbackend.ops import registry
-from cgbackend.scope import Scope
+from cgbackend.program.schedule import picker
+from cgbackend.scope import Scope, strict
 from cgbackend.session import Session
 from cgbackend.traces import pickling
 
@@ -28,36 +29,62 @@ def backend(
 ) -> Callable[..., Any]:
     config = Config.from_options(options if mode is None else {"compilation_config": options, "mode": mode})
     registry.check_ops_exist(config.splitting_ops)
-    weight = next((index for index, value in enumerate(example_inputs) if isinstance(value, Parameter)), None)
-    with scope.entered(_session_for(config).scope_for(example_inputs, weight)):
-        return _Compiled(compile_graph(gm, example_inputs, config), config, weight)
+    positions = [index for index, value in enumerate(example_inputs) if isinstance(value, Parameter)]
+    weights = [example_inputs[index] for index in positions]
+    model = _session_for(config).model_with(weights)
+    with scope.entered(model.scope_for(weights)):
+        error = functools.partial(_torch.passed_on_by_dynamo, strict.StrictError)
+        strict.refuse_preparing("trace the model", model.why_tracing, error)
+        return _Compiled(compile_graph(gm, example_inputs, config), config, positions, _torch.trace_label())
+
+
+class _Model:
+    """What has run with one first weight. That is several models if they share it, as a draft and its target may."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.scopes: dict[tuple[int, ...], Scope] = {}
+        self.trace_labels: set[str] = set()
+
+    def scope_for(self, weights: Sequence[Any]) -> Scope:
+        key = tuple(map(id, weights))
+        if key not in self.scopes:
+            self.scopes[key] = self.session.new_scope(*weights[:1], only_with=weights)
+        return self.scopes[key]
+
+    def why_tracing(self) -> str:
+        return _torch.why_recompiling(self.trace_labels) or "it has not been traced yet"
 
 
 class _SharedSession(Session):
-    """Dynamo shows a backend no model, and gives one graph to all models of a class. A weight tells them apart."""
+    """Dynamo shows a backend no model, and gives one graph to all models of a class. Their weights tell them apart."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.without_weights = self.new_scope()
-        self.by_weight = WeakIdKeyDictionary()
+        self.without_weights = _Model(self)
+        self.by_first_weight = WeakIdKeyDictionary()
 
-    def scope_for(self, args: Sequence[Any], weight: int | None) -> Scope:
-        if weight is None:
+    def model_with(self, weights: Sequence[Any]) -> _Model:
+        if not weights:
             return self.without_weights
-        return self.by_weight.get(args[weight]) or self.by_weight.setdefault(args[weight], self.new_scope(args[weight]))
+        return self.by_first_weight.get(weights[0]) or self.by_first_weight.setdefault(weights[0], _Model(self))
 
 
 _session_for = functools.lru_cache(64)(_SharedSession)
 
 
 class _Compiled(_torch.SerializableCallable):
-    """What Dynamo calls. `weight` is the position of the first parameter among its inputs."""
+    """What Dynamo calls. `positions` are those of the weights among its inputs."""
 
-    def __init__(self, run: Callable[..., Any], config: Config, weight: int | None) -> None:
-        self.run, self.session, self.weight = run, _session_for(config), weight
+    def __init__(self, run: Callable[..., Any], config: Config, positions: list[int], label: str = "") -> None:
+        self.run, self.positions, self.label = run, positions, label
+        self.session, self.pick_weights = _session_for(config), picker(positions)
 
     def __call__(self, *args: Any) -> Any:
-        with scope.entered(self.session.scope_for(args, self.weight)):
+        weights = self.pick_weights(args)
+        model = self.session.model_with(weights)
+        model.trace_labels.add(self.label)
+        with scope.entered(model.scope_for(weights)):
             return self.run(*args)
 
     @classmethod
@@ -71,7 +98,7 @@ class _Compiled(_torch.SerializableCallable):
                 f"{registry.SPLIT_OPS[keys.pop()].name} is a Python function or module declared with split_op, which a "
                 "saved graph cannot find again. Make it a custom op, or use cache_dir"
             )
-        saved = pickling.dumps_trace(graph.trace), graph.config, graph.executor.name, fn.weight
+        saved = pickling.dumps_trace(graph.trace), graph.config, graph.executor.name, fn.positions
         return seal("a graph", pickling.dumps(saved))
 
     @classmethod
@@ -81,5 +108,5 @@ class _Compiled(_torch.SerializableCallable):
             raise RuntimeError(
                 "this graph was saved by another version of cgbackend, torch or Python; compile it again"
             )
-        trace, config, name, weight = pickling.loads(contents)
-        return cls(DropIn(pickling.loads_trace(trace, {}), config, name), config, weight)
+        trace, config, name, positions = pickling.loads(contents)
+        return cls(DropIn(pickling.loads_trace(trace, {}), config, name), config, positions)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,10 +24,10 @@ class Session:
         self.config = config
         self.id = PROCESS.add_session(self)
 
-    def new_scope(self, *owners: Any) -> Scope:
-        """`stats(owner)` and its like will find it, for as long as an owner lives."""
+    def new_scope(self, *owners: Any, only_with: Sequence[Any] = ()) -> Scope:
+        """`stats(owner)` and its like will find it while an owner lives, if that has all the weights in `only_with`."""
         new = Scope(self.id, self.config.strict, self.config.progress)
-        PROCESS.add_scope(new, owners)
+        PROCESS.add_scope(new, owners, list(map(weakref.ref, only_with)))
         return new
 
     def release_memory(self) -> None:
@@ -50,14 +51,14 @@ class Process:
             self.sessions[number := next(self._ids)] = session
         return number
 
-    def add_scope(self, new: Scope, owners: tuple[Any, ...]) -> None:
+    def add_scope(self, new: Scope, owners: tuple[Any, ...], weights: list[weakref.ref[Any]]) -> None:
         with self.lock:
             for ended in [reference for reference in self._counters if reference() is None]:
                 with scope.NOBODY.counters.lock:  # the process's counts go on including it
                     scope.NOBODY.counters.add(self._counters.pop(ended))
             self._counters[weakref.ref(new)] = new.counters
             for owner in owners:
-                self._scopes_by_owner.setdefault(owner, []).append(new)
+                self._scopes_by_owner.setdefault(owner, []).append((new, weights))
 
     def scopes_of(self, owner: Any) -> list[Scope]:
         """A model's are those of its modules, and of its weights, by which `torch.compile` knows it."""
@@ -65,7 +66,9 @@ class Process:
         parts = [*owner.modules(), *owner.parameters()] if is_model else [owner]
         with self.lock:
             known = [part for part in parts if hasattr(part, "__weakref__") and part in self._scopes_by_owner]
-            scopes = list(dict.fromkeys(each for part in known for each in self._scopes_by_owner[part]))
+            found = dict(pair for part in known for pair in self._scopes_by_owner[part])
+        present = {id(None), *map(id, parts)}  # a weight that has been freed is nobody's
+        scopes = [each for each, weights in found.items() if all(id(weight()) in present for weight in weights)]
         if not scopes and not is_model:
             raise TypeError(f"expected a model or a Runner, or nothing for the process; got {type(owner).__name__}")
         return scopes

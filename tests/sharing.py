@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 
-from cgbackend import scope
+from cgbackend import Config, scope
+from cgbackend.dropin.graph import DropInFrontend
 from cgbackend.traces import table
 from cgbackend.traces.record import make_record
 from cgbackend.traces.saved import SavedTraces
@@ -13,11 +14,12 @@ def share_traces(monkeypatch, folder):
     """A trace that an earlier test made is loaded from `folder`. To the rest of cgbackend it counts as new."""
 
     def load_or_make(frontend, code, names):
-        if frontend.config.cache_dir is not None:
+        if frontend.config.cache_dir is not None or not isinstance(frontend, DropInFrontend):
             return make_record(frontend, code, names)
         saving = copy.copy(frontend)
         saving.config = dataclasses.replace(frontend.config, cache_dir=str(folder))
-        saved = SavedTraces(saving)
+        # No other option shapes such a trace.
+        saved = SavedTraces(DropInFrontend(Config(cache_dir=folder, splitting_ops=frontend.config.splitting_ops)))
         for record in saved.matching(names):
             if table._match(table.Traced(record, frontend, names), names, None):
                 scope.count("traces")

@@ -38,6 +38,7 @@ def test_too_old_a_release_is_named(module, library, version, needed, monkeypatc
         (transformers, transformers.GenerationMixin, "_prefill"),
         (transformers, transformers.GenerationMixin, "_prepare_cache_for_generation"),
         (torch, torch._dynamo.convert_frame, "compile_lock"),
+        (torch, torch._C._dynamo.guards, "TensorGuards"),
         (torch, torch._dynamo, "mark_static_address"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -32,9 +32,20 @@ def passed_on_by_dynamo(kind: type[Exception], message: str) -> Exception:
     return type(kind.__name__, (ShortenTraceback, kind), {})(message, first_useful_frame=None)
 
 
-def why_recompiling() -> str | None:
-    """The guard that failed for the frame being compiled, if it has been compiled before."""
-    return torch._dynamo.utils.get_metrics_context()._metrics.get("recompile_reason")
+def trace_label() -> str:
+    """Dynamo's name for the trace that it is making, such as "0/1"."""
+    return str(torch._guards.CompileContext.current_compile_id())
+
+
+def why_recompiling(labels: Collection[str]) -> str | None:
+    """The guard that has just failed for the frame being compiled, in the last used of the traces with these labels."""
+    first = torch._dynamo.utils.get_metrics_context()._metrics.get("recompile_reason")
+    if first is None:
+        return None
+    failures = [first, *torch._dynamo.utils.guard_failures.get(frame_being_compiled(), ())]  # of earlier calls too
+    start = max(index for index, text in enumerate(failures) if text == first)
+    reasons = (text.partition(": ") for text in failures[start:])
+    return next((reason.partition("\n")[0] for label, _, reason in reasons if label in labels), None)
 
 
 def frames_of(error: Exception) -> list[tuple[str, int]]:

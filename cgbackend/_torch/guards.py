@@ -112,8 +112,8 @@ def guard_scope(frame_globals: dict[str, Any]) -> dict[str, Any]:
 def tensor_checker(tensors: Sequence[Tensor], layouts: Sequence[Layout]) -> Callable[..., bool]:
     """One C++ call that says whether tensors are distinct, and have these ones' types, devices and layouts."""
     sizes, strides = [layout[0] for layout in layouts], [layout[1] for layout in layouts]
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    checker: Any = torch._C._dynamo.guards.TensorGuards
+    return checker(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def tensor_kind(tensor: Tensor) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ import itertools
 import operator
 import os
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -185,7 +186,7 @@ def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> 
     except (TypeError, ValueError):
         count = None
     if count is None or isinstance(value, bool) or not low <= count <= high:
-        raise ValueError(f"{name} must be a whole number from {low} to {high}; got {value!r}")
+        raise ValueError(f"{name} must be a whole number from {low} to {high}; got {reprlib.repr(value)}")
     return count
 
 

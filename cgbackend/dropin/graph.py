@@ -28,7 +28,7 @@ from cgbackend.passes.shapes import condition_test, evaluator, symbols_in
 from cgbackend.passes.trace import Trace, facts, node_symbols
 from cgbackend.program.schedule import Sizes, picker
 from cgbackend.program.whole import Whole
-from cgbackend.scope import progress, signals, strict
+from cgbackend.scope import progress, signals
 from cgbackend.scope.reasons import Reason
 
 
@@ -124,8 +124,6 @@ class DropIn:
 @signals.passing_on_errors
 def compile_graph(gm: fx.GraphModule, example_inputs: Sequence[Any], config: Config) -> Callable[..., Any]:
     """For a graph that Dynamo will call."""
-    error = functools.partial(_torch.passed_on_by_dynamo, strict.StrictError)
-    strict.refuse_preparing("trace the model", lambda: _torch.why_recompiling() or "it has not been traced yet", error)
     scope.count("traces")
     code = _torch.frame_being_compiled()
     _torch.tighten_guards()

@@ -289,7 +289,8 @@ class Executor:
             # Ranks must replay the graphs of one capture, so each takes part in this one.
             if route.mode is FULL and (self.has_collective or (entry.graphs and entry.graphs.is_stale())):
                 entry.drop()
-            missing = entry.state is not State.CAPTURED and not self._count_rules_out(variant, route)
+            closed = None if entry.state is State.CAPTURED else self._count_rules_out(variant, route)
+            missing = entry.state is not State.CAPTURED and not closed
             needs_warm_up = self.engine.needs_warm_up or any(stage.foreign for stage in variant.program.stages)
             # A warm-up sends the collectives, so there it must not depend on which graphs this rank still has.
             if needs_warm_up and (missing or self.has_collective):
@@ -297,9 +298,10 @@ class Executor:
                     self.call_uncaptured(args, sizes, route)
             if missing:
                 self._capture(variant, entry, args, sizes, route)
-                scope.count_reason(entry.failure)
-                if entry.failure:
-                    strict.refuse_fallback(entry.failure)
+                closed = entry.failure
+            if closed:
+                scope.count_reason(closed)
+                strict.refuse_fallback(closed)
         return entry
 
     def would_replay(self, entry: Entry, args: Sequence[Any], route: Route) -> bool:

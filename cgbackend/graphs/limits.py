@@ -3,7 +3,7 @@
 Graph memory has two parts. The pool, in which graphs work, is as large as the hungriest of them needs, and can only be
 given back as a whole. Each graph also has a record of its launches, which goes when the graph does.
 
-No session evicts the graphs of another that is `strict`, since that one would capture again in service.
+No model evicts the graphs of another that is `strict`, since that one would capture again in service.
 """
 
 from cgbackend import scope
@@ -23,7 +23,7 @@ def record_bytes(program: Program, is_full: bool) -> int:
 
 
 def protected_graphs() -> int:
-    """Those that the current session may not evict."""
+    """Those that the current model may not evict."""
     return sum(entry.num_graphs for entry in live_entries() if _is_protected(entry))
 
 
@@ -69,7 +69,7 @@ def start_afresh(store: GraphStore) -> bool:
 
 
 def _is_protected(entry: Entry) -> bool:
-    return entry.owner.strict and entry.owner.session_id != scope.current().session_id
+    return entry.owner.strict and entry.owner.counters is not scope.current().counters
 
 
 def _evict(entry: Entry) -> None:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from cgbackend.config import Config
 from cgbackend.engines import engine_for
 from cgbackend.scope import Scope
+from cgbackend.scope.reasons import Reason
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,23 @@ class Stopwatch:
     """Started before capturing ahead of time, for the report afterwards."""
 
     def __init__(self, scope: Scope) -> None:
-        self.events = scope.counters.events
-        self.start, self.captures = time.perf_counter(), self.events["captures"]
+        self.counters, self.start = scope.counters, time.perf_counter()
+        self.events = self.counters.events.copy()
+        self.refusals = self.counters.other_reasons[Reason.NO_ROOM]
+
+    def refuse_if_short_of_room(self, config: Config) -> None:
+        """Graphs that were dropped or left out would be missed in service."""
+        if dropped := self.counters.events["evictions"] - self.events["evictions"]:
+            cause = f"{dropped} were dropped"
+        elif self.counters.other_reasons[Reason.NO_ROOM] > self.refusals:
+            cause = Reason.NO_ROOM
+        else:
+            return
+        raise ValueError(
+            f"the graphs do not all fit: {cause}. Prepare for less, or raise "
+            f"max_graphs={config.max_graphs} or max_graph_bytes={config.max_graph_bytes}"
+        )
 
     def report(self, device: torch.device, skipped: str | None = None) -> CaptureReport:
-        graphs = self.events["captures"] - self.captures
+        graphs = self.counters.events["captures"] - self.events["captures"]
         return CaptureReport(graphs, time.perf_counter() - self.start, engine_for(device).pool_bytes(), skipped)

@@ -25,7 +25,7 @@ NOTICEABLE = 0.2
 """From this share on, first calls or padding are worth a change."""
 
 NEVER_CALLED = (
-    "cgbackend has not been called since the last reset. torch.compile(model).generate() runs the uncompiled model: "
+    "{} since the last reset. torch.compile(model).generate() runs the uncompiled model: "
     'use model.compile(backend="cgbackend"), or cgbackend.enable(model).'
 )
 GAVE_UP = (
@@ -45,15 +45,15 @@ def explain(of: Any = None, file: TextIO | None = None) -> None:
         raise TypeError(f"file must be an open file; got {type(file).__name__}")
     gave_up = of is None and _torch.frames_given_up() > PROCESS.frames_given_up
     console = Console(file=file)
-    for line in _lines(stats(of), PROCESS.counted(of), gave_up):
+    for line in _lines(stats(of), PROCESS.counted(of), gave_up, of is None):
         is_heading = line.lstrip("\n").startswith(("Verdict", "Best change", "Fallback", "Cuts", "Traces"))
         console.print(Text(line, "bold" if is_heading else ""), soft_wrap=True)  # as Text, brackets are not markup
 
 
-def _lines(now: Stats, counted: Counters, gave_up: bool) -> Iterator[str]:
+def _lines(now: Stats, counted: Counters, gave_up: bool, is_process: bool) -> Iterator[str]:
     total = sum(now.steps.values())
     if not (total or now.traces or now.captures or gave_up):
-        yield NEVER_CALLED
+        yield NEVER_CALLED.format("cgbackend has not been called" if is_process else "No step of this model has run")
         return
     full, piecewise, none = (_percent(count, total) for count in now.steps.values())
     yield (

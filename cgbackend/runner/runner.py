@@ -248,6 +248,8 @@ class Runner:
                 with doing(f"Size {done + 1} of {len(plans)}"):
                     captured.append(self._capture_ahead(plan))
             self._captures.finish(variant, [ahead for ahead in captured if ahead and ahead.plan.mode is FULL])
+        if self.config.strict:
+            stopwatch.refuse_if_short_of_room(self.config)
         report = stopwatch.report(self._device, unsafe and f"{Reason.EXACT_SIZES}: {unsafe}")
         scope.log.info("%s", report)
         if progress:

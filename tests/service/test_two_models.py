@@ -40,6 +40,31 @@ def test_one_model_s_limit_never_evicts_what_a_strict_one_has_warmed_up(limit):
     assert (steps, after.captures, after.evictions) == ({"FULL": 1}, before.captures, 0)
 
 
+def test_equal_options_under_torch_compile_do_not_make_two_models_one():
+    first, second, x = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.randn(2, 4)
+    warm, late = (compiled(model, strict=True, max_graphs=1) for model in (first, second))
+    with cgbackend.warming_up():
+        warm(x)
+        with pytest.raises(StrictError, match=NO_ROOM):
+            late(x)
+    with counting() as steps:
+        torch.testing.assert_close(warm(x), first(x))
+    assert (steps, cgbackend.stats(first).evictions) == ({"PIECEWISE": 1}, 0)
+
+
+def test_preparing_says_so_if_a_strict_model_leaves_no_room():
+    strict = linear_runner(strict=True)
+    strict.capture()
+    taken = cgbackend.stats().live_graphs
+    with pytest.raises(StrictError, match=NO_ROOM):
+        linear_runner(strict=True, max_graphs=taken).capture()
+    with pytest.raises(ValueError, match="do not all fit"):
+        linear_runner(strict=True, max_graphs=taken + 1).capture()
+    model = cgbackend.enable(tiny_model(layers=1), compiler="eager", max_graphs=taken)
+    with pytest.raises(ValueError, match=NO_ROOM):
+        cgbackend.warm_up(model, max_batch_size=1, max_length=2)
+
+
 def test_a_limit_still_evicts_the_graphs_of_a_model_that_is_not_strict():
     relaxed, other = linear_runner(), linear_runner(max_graphs=2)
     relaxed.capture()
@@ -104,6 +129,39 @@ def test_a_strict_runner_s_error_names_its_own_line():
     assert f"test_two_models.py:{Reads.forward.__code__.co_firstlineno + 1}" in message
 
 
+class Branches(torch.nn.Linear):
+    mine = "as traced"
+
+    def forward(self, input):
+        return super().forward(input) * (len(self.mine) if self.is_first else 2)
+
+
+def test_under_torch_compile_a_strict_error_names_its_own_model_s_change():
+    models, x = [Branches(4, 4), Branches(4, 4)], torch.randn(2, 4)
+    models[0].is_first, models[1].is_first = True, False
+    first, second = (compiled(model, strict=True) for model in models)
+    with cgbackend.warming_up():
+        first(x), second(x)
+    models[0].mine = "changed"
+    with pytest.raises(StrictError, match=r"Cause: [^#]*mine"):
+        first(x)
+
+
+@pytest.mark.parametrize("free", [cgbackend.release, cgbackend.reset])
+def test_models_that_share_their_first_layer_stay_apart(free):
+    shared, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
+    target, draft = (torch.nn.Sequential(shared, torch.nn.Linear(4, 4)) for _ in range(2))
+    calls = [compiled(model) for model in (target, draft)]
+    for call in (*calls, *calls):
+        call(x)
+    free(target)
+    assert [cgbackend.stats(model).live_graphs for model in (target, draft)] == [0, 1]
+    with counting() as steps:
+        torch.testing.assert_close(calls[1](x), draft(x))
+    assert steps == {"PIECEWISE": 1}
+    assert cgbackend.stats(draft).steps == {"FULL": 0, "PIECEWISE": 2, "NONE": 1}
+
+
 def explained(of):
     cgbackend.explain(of, file := io.StringIO())
     return file.getvalue()
@@ -115,6 +173,7 @@ def test_reports_are_about_the_one_that_is_given(tmp_path):
     for _ in range(4):
         step(runner, 3)
     assert "Steps: 3 FULL, 0 PIECEWISE, 1 NONE" in explained(runner)
+    assert explained(torch.nn.Linear(4, 4)).startswith("No step of this model has run")
     assert "growing cache" in explained(model) and "growing cache" not in explained(runner)
     assert "Runner" not in explained(model).partition("Traces:")[2] and "a Runner's model" in explained(None)
     assert [cgbackend.suggest_sizes(3, of) for of in (model, runner, None)] == [[7], [3], [3, 7]]
@@ -153,4 +212,4 @@ def test_the_process_goes_on_counting_a_model_that_is_gone():
 @pytest.mark.parametrize("function", [cgbackend.explain, cgbackend.release, cgbackend.reset])
 def test_anything_else_is_an_error(function):
     with pytest.raises(TypeError, match="a model or a Runner"):
-        function("model")
+        function(3)

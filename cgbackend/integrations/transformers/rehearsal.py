@@ -54,7 +54,7 @@ def warm_up(model: Any, *, max_batch_size: int, max_length: int, threads: int = 
     """
     enabled = enabled_for(model)
     requests = _checked(enabled, max_batch_size, max_length, settings)
-    threads, stopwatch, evictions = whole_number("threads", threads), Stopwatch(enabled.scope), stats().evictions
+    threads, stopwatch = whole_number("threads", threads), Stopwatch(enabled.scope)
     inner, shelf = enabled.model, enabled.shelf
     others = [earlier for earlier in enabled.warmed_up if earlier != requests]
     memories = [shelf.take() for _ in range(max(threads, shelf.size))]
@@ -70,13 +70,7 @@ def warm_up(model: Any, *, max_batch_size: int, max_length: int, threads: int = 
         shelf.size = len(memories)
         for memory in memories:
             shelf.put(memory)
-    if stats().evictions > evictions:
-        config, now = enabled.config, stats()
-        raise ValueError(
-            f"the graphs for these bounds do not all fit: {now.evictions - evictions} were dropped, and "
-            f"{now.live_graphs} of {now.graph_bytes} bytes are left. Lower the bounds, or raise "
-            f"max_graphs={config.max_graphs} or max_graph_bytes={config.max_graph_bytes}"
-        )
+    stopwatch.refuse_if_short_of_room(enabled.config)
     enabled.warmed_up = [*others, requests]
     gc.collect()  # after so many new objects, a full collection is due, and would stall a request
     report = stopwatch.report(inner.device)
