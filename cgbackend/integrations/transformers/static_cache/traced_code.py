@@ -73,10 +73,10 @@ class Steps:
 
     def run(self, cache_name: str, /, **inputs: Any) -> Any:
         attention = [layer for layer in halves(inputs[cache_name])[0].layers if isinstance(layer, StaticKeys)]
+        tokens = token_count(inputs, self.ids_name)
         for name in (self.ids_name, self.positions_name):
             if inputs.get(name) is not None:
-                inputs[name] = inputs[name].clone()  # a hook may keep it, and a decode loop overwrites it
-        tokens = token_count(inputs, self.ids_name)
+                inputs[name] = _own_copy(inputs[name], (attention[0].keys.shape[0], tokens))
         # Some models have no window in their mask, and get one only because every layer of their cache slides.
         if self.mask_name in inputs and all(layer.is_sliding for layer in attention):
             widest = max(layer.sliding_window for layer in attention)
@@ -137,6 +137,17 @@ def token_count(inputs: dict[str, Any], ids_name: str) -> int:
     if tokens is None:
         tokens = inputs.get("inputs_embeds")
     return tokens.shape[1] if isinstance(tokens, Tensor) and tokens.ndim > 1 else 0
+
+
+def _own_copy(value: Tensor, token_sizes: tuple[int, int]) -> Tensor:
+    """A hook may keep an input, and a decode loop overwrites it.
+
+    The comparison tells the trace which sizes are the tokens'. A model that ignores its positions would never show it.
+    """
+    for size, wanted in zip(reversed(value.shape), reversed(token_sizes), strict=False):
+        if size == wanted:
+            torch._check(size == wanted)
+    return value.clone()
 
 
 def _is_stack_of_experts(module: torch.nn.Module) -> bool:
