@@ -15,7 +15,7 @@ from tests.helpers import details
 from tests.models.compare import generate_unwatched, prompts
 from tests.models.small import MODEL_TYPES, small_model
 
-SAMPLE = ("falcon", "gpt_neo", "nemotron_h", "recurrent_gemma", "trocr")
+SAMPLE = ("falcon", "gpt_neo", "nemotron_h", "recurrent_gemma", "trocr", "xlstm")
 SETTINGS = {
     "max_new_tokens": 6,
     "eos_token_id": None,

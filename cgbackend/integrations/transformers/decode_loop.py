@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import (
-    Cache,
     EosTokenCriteria,
     GenerationMixin,
     MaxLengthCriteria,
@@ -19,6 +18,7 @@ from transformers import (
     MinNewTokensLengthLogitsProcessor,
 )
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+from transformers.generation.utils import ALL_CACHE_NAMES
 
 from cgbackend import _torch
 from cgbackend.integrations.transformers import user_code
@@ -71,7 +71,7 @@ def decode(
     if not generation_config.return_dict_in_generate:
         return sequences
     kind = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
-    cache = next((value for value in loop.model_kwargs.values() if isinstance(value, Cache)), None)
+    cache = next((loop.model_kwargs[name] for name in ALL_CACHE_NAMES if name in loop.model_kwargs), None)
     return kind(sequences=sequences, **loop.records(), **{_CACHE_FIELD: cache})
 
 
