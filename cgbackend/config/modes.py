@@ -12,6 +12,8 @@ class CUDAGraphMode(enum.Enum):
     FULL_DECODE_ONLY = "FULL_DECODE_ONLY"
     FULL_AND_PIECEWISE = "FULL_AND_PIECEWISE"
 
+    __hash__ = object.__hash__  # each step looks up its Plan, and Enum's own is Python code
+
 
 class AttentionSupport(enum.IntEnum):
     """The batches for which an attention op may sit inside a FULL graph. `min` gives the weakest."""

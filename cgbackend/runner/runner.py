@@ -280,8 +280,7 @@ def _for_caller(value: Any) -> Any:
     if not (isinstance(value, Tensor) and value.is_inference()):
         return value
     with _torch.inference_mode(False):
-        ordinary = torch.empty(0, dtype=value.dtype, device=value.device)
-        return ordinary.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
+        return value.new_empty(0).set_(value)
 
 
 def _device_of(model: Any, device: torch.device | str | None) -> torch.device:

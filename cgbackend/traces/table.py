@@ -1,6 +1,7 @@
 """A model's traces. A call finds the one whose checks hold, and only a miss asks Dynamo."""
 
 import functools
+import itertools
 import operator
 import re
 import reprlib
@@ -102,7 +103,7 @@ def _reference(value: Any) -> Callable[[], Any]:
     try:
         return weakref.ref(value)
     except TypeError:
-        return lambda: value
+        return itertools.repeat(value).__next__  # as `lambda: value`, which would cost each step a Python call
 
 
 class Traced:
