@@ -1,6 +1,7 @@
 """Ask Dynamo for a trace, and sort what it assumed by how often that must be checked."""
 
 import contextlib
+import functools
 import re
 import types
 from collections.abc import Sequence
@@ -73,7 +74,22 @@ class Record:
     def model_changes(self) -> list[str]:
         return [text for text in self.changes if STEP not in text]
 
-    @property
+    @functools.cached_property
+    def has_side_effects(self) -> bool:
+        """Whether the call may change anything but the step's own arguments."""
+        if isinstance(self.graph, Whole):
+            return True
+        written, inputs = self.graph.written_roots(), self.graph.inputs
+        writes = any(inputs[index].node in written for index in self.model.inputs if index < len(inputs))
+        return writes or bool(self.model_changes or self.appends)
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        if isinstance(self.graph, Whole):
+            return True
+        return any(probe.random for node in self.graph.nodes if (probe := facts(node).probe))
+
+    @functools.cached_property
     def runs_user_code(self) -> bool:
         if isinstance(self.graph, Whole):
             return True

@@ -11,7 +11,7 @@ from cgbackend.scope import forking, progress, signals
 
 _SOURCES = sorted(path for pattern in ("*.cpp", "*.h") for path in Path(__file__).parent.glob(pattern))
 _FOR_THIS_CPU = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-_FLAGS = ("-std=c++20", "-O2", _FOR_THIS_CPU, "-ffp-contract=fast")
+_FLAGS = ("-std=c++20", "-O2", _FOR_THIS_CPU, "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
 """The kernels' `exp` rounds by adding and subtracting a constant, so no flag may let the compiler reorder sums."""
 _LOCK = forking.new_lock()
 _library: ctypes.CDLL | None = None

@@ -12,7 +12,7 @@ from cgbackend.passes.trace import Trace
 from cgbackend.traces.calls import Found, TracedCalls
 
 _TRACE = Trace(torch.fx.Graph(), [], [], {}, {}, [], torch.device("cpu"), findings=Findings())
-_NO_EFFECTS = {"model": SimpleNamespace(inputs=[]), "model_changes": [], "appends": [], "runs_user_code": False}
+_NO_EFFECTS = dict.fromkeys(("has_side_effects", "is_random", "runs_user_code"), False)
 
 
 class _Plain(Found):

@@ -91,6 +91,7 @@ class Hook:
 
     def __init__(self, enabled: Enabled, name: str) -> None:
         self.enabled, self.name, self.shadowed = enabled, name, vars(enabled.model).get(name)
+        self.signed: tuple[Callable[..., Any], inspect.Signature] | None = None
         for label in functools.WRAPPER_ASSIGNMENTS:
             if hasattr(self.__wrapped__, label):
                 setattr(self, label, getattr(self.__wrapped__, label))
@@ -102,8 +103,11 @@ class Hook:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """generate() decides by it which inputs to pass."""
-        return inspect.signature(self.__wrapped__)
+        """generate() decides by it which inputs to pass, and asks a dozen times in each call."""
+        own = self.__wrapped__
+        if self.signed is None or self.signed[0] != own:
+            self.signed = own, inspect.signature(own)
+        return self.signed[1]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Not is_compiling(), which is true while any thread compiles. A user's wrapper may keep a hook past disable().

@@ -16,7 +16,7 @@ from cgbackend.integrations.transformers.static_cache.exchange import Exchange, 
 from cgbackend.integrations.transformers.static_cache.inspection import Findings
 from cgbackend.integrations.transformers.static_cache.memory import Memory
 from cgbackend.integrations.transformers.static_cache.traced_code import Steps
-from cgbackend.passes.trace import Trace, facts
+from cgbackend.passes.trace import Trace
 from cgbackend.scope import signals
 from cgbackend.scope.reasons import Reason
 from cgbackend.traces.record import Record
@@ -65,20 +65,7 @@ def refuse_untraced(reason: Reason) -> Refusal:
 
 def can_run_ahead(record: Record, exchange: Exchange) -> bool:
     """Whether cutting the cache back undoes all that the step does."""
-    is_random = any(probe.random for node in _nodes(record) if (probe := facts(node).probe))
-    return not (exchange.has_states() or is_random or record.runs_user_code or _has_side_effects(record))
-
-
-def _nodes(record: Record) -> list[Any]:
-    return list(record.graph.nodes) if isinstance(record.graph, Trace) else []
-
-
-def _has_side_effects(record: Record) -> bool:
-    """Whether the step changes anything but its own arguments."""
-    assert isinstance(record.graph, Trace)
-    written, inputs = record.graph.written_roots(), record.graph.inputs
-    writes = any(inputs[index].node in written for index in record.model.inputs if index < len(inputs))
-    return writes or bool(record.model_changes or record.appends)
+    return not (exchange.has_states() or record.is_random or record.runs_user_code or record.has_side_effects)
 
 
 class Trials:
@@ -103,7 +90,7 @@ class Trials:
         is_padded = mask is not None and not mask.all()
         form = (layout.capacity, layout.window_slots, layout.start > 0, tokens > 1, is_padded, findings.touches)
         if form not in self.verdicts:
-            if findings.has_outside_code and _has_side_effects(record):
+            if findings.has_outside_code and record.has_side_effects:
                 if findings.is_proven and self.model._can_compile_fullgraph:
                     return None
                 return Reason.STATIC_CACHE_UNTRIED, "its hooks or its own code would keep something of the trial"
