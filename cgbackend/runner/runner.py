@@ -280,7 +280,7 @@ def _for_caller(value: Any) -> Any:
     if not (isinstance(value, Tensor) and value.is_inference()):
         return value
     with _torch.inference_mode(False):
-        return value.new_empty(0).set_(value)
+        return value.new_empty(0).set_(value)  # type: ignore[call-overload]
 
 
 def _device_of(model: Any, device: torch.device | str | None) -> torch.device:
