@@ -87,11 +87,12 @@ def depthwise_conv1d(x, weight, bias=None, padding=0, dilation=1, groups=1):
 def test_recurrent_states_and_hooks_keep_the_host_in_step(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "conv1d", depthwise_conv1d)
     hybrid = twins("cuda", "lfm2", layers=2, layer_types=["conv", "full_attention"])
-    hooked = twins("cuda")
-    hooked[0].model.norm.register_forward_hook(lambda module, args, output: None)
+    hooked, kept = twins("cuda"), []
+    hooked[0].model.norm.register_forward_hook(lambda module, args, output: kept.append(output))
     for model, plain in (hybrid, hooked):
         inputs = prompts(5, device="cuda")
         eos = ending_tokens(plain, inputs, (2,))
         with simgpu.lagging():
             result, steps = generate_unwatched(model, plain, inputs, max_new_tokens=30, eos_token_id=eos)
         assert steps.total() == result.sequences.shape[1] - 5
+    assert len(kept) == steps.total()

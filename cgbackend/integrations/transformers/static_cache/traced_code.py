@@ -144,10 +144,11 @@ def _own_copy(value: Tensor, token_sizes: tuple[int, int]) -> Tensor:
 
     The comparison tells the trace which sizes are the tokens'. A model that ignores its positions would never show it.
     """
-    for size, wanted in zip(reversed(value.shape), reversed(token_sizes), strict=False):
-        if size == wanted:
-            torch._check(size == wanted)
-    return value.clone()
+    sizes = list(value.shape)
+    for axis in range(-min(value.ndim, 2), 0):
+        if sizes[axis] == token_sizes[axis]:
+            sizes[axis] = token_sizes[axis]
+    return value.expand(sizes).clone()
 
 
 def _is_stack_of_experts(module: torch.nn.Module) -> bool:
