@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -101,8 +102,12 @@ def test_another_option_is_a_miss(later, folder):
     assert later(generate, folder, "nothing", {"rewrites": False})["traces"] == TRACES
 
 
-def test_another_device_is_a_miss(later, folder, device):
-    assert later(generate, folder, "nothing", None, device)["traces"] == (TRACES if device.type == "cuda" else 0)
+def test_another_device_is_a_miss(folder, device):
+    if device.type == "cpu":
+        pytest.skip("the folder was filled on the CPU")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # a fork cannot use CUDA
+        starts = [pool.submit(generate, folder, "nothing", None, each) for each in ("cpu", device)]
+        assert [start.result(timeout=600)["traces"] for start in starts] == [0, TRACES]
 
 
 SOURCE = """
