@@ -10,6 +10,7 @@ from cgbackend.integrations.transformers import disable
 from tests.helpers import counting
 from tests.models.compare import CACHE_NAME, cache_of, generate_both, generate_unwatched, prompts, twins
 from tests.models.test_calls import followed_by
+from tests.models.untraced import static_steps, watch_caches
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
 
@@ -111,7 +112,9 @@ def test_a_chat_goes_on_in_another_type(new_tokens):
 @pytest.mark.parametrize("is_given", [False, True])
 def test_a_returned_cache_is_an_ordinary_one(is_given, untraced):
     model, given = twins()[0], {CACHE_NAME: DynamicCache()} if is_given else {}
+    caches = watch_caches(model)
     layer = cache_of(model.generate(**prompts(5), **given, max_new_tokens=3, return_dict_in_generate=True)).layers[0]
+    assert static_steps(caches) == [False, True, True]
     assert layer.keys.resize_(1, 2, 100, 16).fill_(1).sum() == 3200
     assert layer.values.untyped_storage().resizable()
     assert not {"_exchange"} & vars(layer).keys()

@@ -209,7 +209,9 @@ def test_the_process_goes_on_counting_a_model_that_is_gone():
     assert cgbackend.stats().steps["NONE"] == 3
 
 
-@pytest.mark.parametrize("function", [cgbackend.explain, cgbackend.release, cgbackend.reset])
-def test_anything_else_is_an_error(function):
+@pytest.mark.parametrize(
+    ("function", "mistake"), [(cgbackend.explain, 3), (cgbackend.release, "model"), (cgbackend.reset, "model")]
+)
+def test_anything_else_is_an_error(function, mistake):
     with pytest.raises(TypeError, match="a model or a Runner"):
-        function(3)
+        function(mistake)
