@@ -1,5 +1,6 @@
 """Dynamo's graph -> a Trace. Nothing in the result refers to Dynamo's tensors, fake or real."""
 
+import dataclasses
 import operator
 import re
 from collections import Counter
@@ -67,6 +68,8 @@ class _Lowering:
             raise Unsupported(Reason.NO_TENSORS)
         self.trace = Trace(fx.Graph(), [], [], {}, {}, [], self.find_device())
         self.new: dict[fx.Node, Any] = {}
+        """What stands for each of Dynamo's nodes. For an op that works in place, that is its argument."""
+        self.created: dict[fx.Node, fx.Node] = {}
         self.fakes: dict[fx.Node, Any] = {}
         self.probes: dict[Any, Probe | None] = {}
         self.scope: tuple[tuple[Any, ...], ...] = ()
@@ -101,7 +104,8 @@ class _Lowering:
             if node.op == "output":
                 self.add_outputs(node.args[0])
             elif node not in self.new and not self.changes_scope(node):
-                self.new[node] = self.add(node)
+                origin = _torch.copy_origin(node)
+                self.new[node] = self.add(node) if origin is None else self.add_copy(node, origin)
         if self.scope or self.inference_depth or self.grad != torch.is_grad_enabled() or len(self.in_inference) > 1:
             raise Unsupported(Reason.GLOBAL_MODE)
         trace.inference = True in self.in_inference
@@ -181,7 +185,7 @@ class _Lowering:
             return args[0]  # gradient checkpointing asks for this, and with gradients off it changes no value
         if isinstance(value, torch.Size) and None not in (sizes := tuple(map(self.scalar, value))):
             return sizes
-        node = self.trace.graph.create_node(old.op, old.target, args, kwargs, old.name)
+        node = self.created[old] = self.trace.graph.create_node(old.op, old.target, args, kwargs, old.name)
         node.meta["facts"] = Facts(node, self.spec(value), scope=self.scope, where=self.source_line(old))
         self.fakes[node] = value
         if old.op == "get_attr" and isinstance(body := operator.attrgetter(str(old.target))(self.gm), fx.GraphModule):
@@ -201,6 +205,21 @@ class _Lowering:
             self.in_inference.add(self.inference_depth > 0)
             return self.add_op(old, node)
         return node
+
+    def add_copy(self, old: fx.Node, origin: fx.Node) -> Any:
+        """For a node of a block that was copied. What holds for its origin holds for it, with its own arguments."""
+        ours, theirs = ([self.new[leaf] for leaf in leaves(n) if isinstance(leaf, fx.Node)] for n in (old, origin))
+        twins = {their: our for their, our in zip(theirs, ours, strict=True) if isinstance(their, fx.Node)}
+        if first := self.created.get(origin):
+            args: Any
+            args, kwargs = fx.node.map_arg((old.args, old.kwargs), self.new.__getitem__)
+            node, about = self.trace.graph.create_node(old.op, old.target, args, kwargs, old.name), facts(first)
+            roots = {facts(their).root: facts(our).root for their, our in twins.items()} | {first: node}
+            writes = tuple(twins[target] for target in about.writes)
+            node.meta = first.meta | {"facts": dataclasses.replace(about, root=roots[about.root], writes=writes)}
+            twins[first], self.fakes[node] = node, _torch.example(old)
+        result = self.new[origin]
+        return twins[result] if isinstance(result, fx.Node) else result
 
     def source_line(self, node: fx.Node) -> str:
         frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")

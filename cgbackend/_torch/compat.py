@@ -19,7 +19,7 @@ _LOOKED_UP_WHEN_NEEDED = ("torch._inductor", "torch._functorch", "torch._C._cuda
 @functools.cache
 def look_up_late_names() -> None:
     """Raise now for a name of torch's that this folder's functions would miss only in the middle of a call."""
-    for path in Path(__file__).parent.glob("*.py"):
+    for path in Path(__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom) and _must_exist(node.module or ""):
                 for name in node.names:

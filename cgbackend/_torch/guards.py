@@ -126,6 +126,20 @@ def ambient_checks() -> list[Check]:
     return [Check(text) for text in (*_AMBIENT, *modes)]
 
 
+def thread_settings() -> list[Any]:
+    """Their values now. Dynamo changes them as the code that it traces would."""
+    backends = torch.backends.cuda
+    attention = backends.flash_sdp_enabled(), backends.mem_efficient_sdp_enabled(), backends.cudnn_sdp_enabled()
+    return [eval(text) for text in _AMBIENT] + [*attention, backends.math_sdp_enabled()]
+
+
+def value_at(output: Any, source: Any) -> Any:
+    """What a source leads to, in the call that this OutputGraph is tracing."""
+    from torch._dynamo.guards import _get_closure_vars
+
+    return source.get_value({"L": output.local_scope, "G": output.global_scope}, _get_closure_vars(), {})
+
+
 def split_guards(output: Any) -> tuple[list[Any], list[Any]]:
     """The guards of a finished trace: those that Dynamo would keep, and those that it would drop."""
     from torch._dynamo.source import is_from_skip_guard_source

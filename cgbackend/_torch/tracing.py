@@ -21,11 +21,13 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstDictVariable, TensorVariable
 from torch._dynamo.variables.builder import GraphArg, VariableBuilder
 
+from cgbackend._torch.blocks import Blocks
 from cgbackend._torch.compat import hooks_in_order
 from cgbackend._torch.dynamo import TracingError, changed_objects
 from cgbackend._torch.graphs import source_name, wraps_scalar
 from cgbackend._torch.guards import (
     Check,
+    Compare,
     UnknownGuard,
     checks_of,
     name_autocast_dtypes,
@@ -111,6 +113,7 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
     frame_locals = names | {"lists": list(map(_AppendOnly, lists, appended)), "appended": appended, "outputs": None}
     frame_globals = {name: globals()[name] for name in ("__name__", "__builtins__", "comptime", "_substitute_lists")}
     found: dict[str, Any] = {}
+    blocks = Blocks()
 
     def compiler(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         found["inputs"] = list(map(_input_text, gm.graph.find_nodes(op="placeholder")))
@@ -126,7 +129,7 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
         return lambda outputs: outputs
 
     try:
-        with _settings(record_runtime_overhead=False), watch_unguarded() as unguarded:
+        with _settings(record_runtime_overhead=False), watch_unguarded() as unguarded, blocks.copying():
             output = _compile_frame(code, frame_globals, frame_locals, compiler)
     except TracingError as error:
         torch._dynamo.exc.augment_exc_message(error)  # with the user's lines
@@ -139,12 +142,16 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
     if not found or graph.random_calls or graph.pregraph_bytecode:
         raise UnknownGuard("the graph's inputs are made by Python code, such as the `random` module's")
     kept, dropped = split_guards(graph)
-    checks = [*checks_of(graph, kept, frame_locals, frame_globals), *size_checks(graph)]
-    checks += tensor_method_checks(op for op in found["ops"] if isinstance(op, str))
+    checks = checks_of(graph, kept, frame_locals, frame_globals)
+    for how in (Compare.VALUE, Compare.OBJECT):  # a copy's tensors have guards of their own
+        texts = [check.text for check in checks if check.compare is how]
+        checks += [Check(text, how) for text in blocks.copies_of(texts)]
+    checks += [*size_checks(graph), *tensor_method_checks(op for op in found["ops"] if isinstance(op, str))]
     try:
         unguarded.texts |= dict.fromkeys(check.text for check in checks_of(graph, dropped, frame_locals, frame_globals))
     except UnknownGuard as unknown:
         unguarded.obstacle = f"a guard that has no check, {unknown}"
+    unguarded.texts |= dict.fromkeys(blocks.copies_of(unguarded.texts))
     unguarded.texts = {text: None for text in unguarded.texts if not _is_about_entry(text)}
     frame_globals[found["name"]] = tuple
     del frame_globals["comptime"], frame_globals["_substitute_lists"]

@@ -17,6 +17,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
+from cgbackend._torch.blocks import copy_origin
 from cgbackend._torch.dynamo import _is_new
 from cgbackend._torch.graphs import example
 from cgbackend._torch.ops import tree_leaves
@@ -68,6 +69,11 @@ class Watch:
     def arguments(self) -> dict[str, Any]:
         """Those of the traced function."""
         return self.root.f_locals
+
+    def op_names(self, graph: fx.Graph) -> set[str]:
+        """Those of the uses' ops in the finished graph, and of their copies in other blocks."""
+        ops = {node for use in self.uses for node in use.ops}
+        return {node.name for node in graph.nodes if node in ops or copy_origin(node) in ops}
 
     def result(self, skipping: Collection[int]) -> list[Any]:
         """Every value inside the result, but for the objects with these ids and what lies inside them."""
@@ -126,7 +132,8 @@ class Watch:
         graph, guards = frame.output.current_tracer.graph, frame.output.shape_env.guards
         stack, steps, nodes, known = list(frame.stack), self._steps, len(graph.nodes), len(guards)
         goes_on = step(frame)
-        has_called = self._steps > steps
+        has_copied = len(graph.nodes) > nodes and copy_origin(next(reversed(graph.nodes))) is not None
+        has_called = self._steps > steps or has_copied
         if has_called and name.startswith("CALL"):
             return goes_on
         ops = [] if has_called else _tensor_ops(graph, len(graph.nodes) - nodes)

@@ -1,11 +1,16 @@
 """Turn a trace's checks and inputs into one straight-line function that reads them all."""
 
 import ast
+import re
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cgbackend._torch import Check, Compare, Layout
+
+_PATH = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<![\w.])[LG](?:\.[^\W\d]\w*|\['\w+'\]|\[\d+\])+""")
+"""Attributes and items from `L` or `G` on. Strings match too, so that what is in them does not count."""
+_LAZY = re.compile(r" (and|or|if) ")
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,19 @@ class _Lines(ast.NodeTransformer):
 
     def __init__(self) -> None:
         self.names: dict[str, str] = {}
+        self.by_path: dict[str, str] = {"L": "L", "G": "G"}
 
     def add(self, text: str) -> str:
-        return f"({self._text(ast.parse(text, mode='eval').body)})"
+        if not _LAZY.search(text):
+            text = _PATH.sub(lambda found: self._path(found[0]) if found[0][0] in "LG" else found[0], text)
+        return text if text.isidentifier() else f"({self._text(ast.parse(text, mode='eval').body)})"
+
+    def _path(self, path: str) -> str:
+        """Most of the text is paths, and parsing each from its start would take as long as tracing a layer."""
+        if path not in self.by_path:
+            start = path.rindex("[" if path.endswith("]") else ".")
+            self.by_path[path] = self._name(self._path(path[:start]) + path[start:])
+        return self.by_path[path]
 
     def _text(self, node: ast.expr) -> str:
         match node:

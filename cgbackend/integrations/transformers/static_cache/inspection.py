@@ -70,7 +70,7 @@ class InspectingFrontend(DropInFrontend):
         trace = super().lower(gm, example_inputs)
         for value in self.watch.arguments["step"][1].values():
             if isinstance(value, Cache) and isinstance(halves(value)[0], DecodeCache):
-                trace.findings = _inspect(self.watch, _Static(value, self.watch), trace, example_inputs)
+                trace.findings = _inspect(self.watch, _Static(value, self.watch), gm.graph, trace, example_inputs)
         return trace
 
 
@@ -107,7 +107,7 @@ class _Static:
         return id(value) in self.objects or self.has_slots(value)
 
 
-def _inspect(watch: _torch.Watch, static: _Static, trace: Trace, inputs: Sequence[Any]) -> Findings:
+def _inspect(watch: _torch.Watch, static: _Static, graph: fx.Graph, trace: Trace, inputs: Sequence[Any]) -> Findings:
     if any(static.has_slots(value) or static.is_size(value) for value in watch.result(static.objects)):
         return Findings("the step returns a tensor as long as the cache, such as attention's weights")
     nodes = {id(value): item.node for value, item in zip(inputs, trace.inputs, strict=False)}
@@ -124,7 +124,7 @@ def _inspect(watch: _torch.Watch, static: _Static, trace: Trace, inputs: Sequenc
     keeps_a_part = not slotted.isdisjoint(trace.output_nodes())  # a view, such as the last slot, is no op of the graph
     if keeps_a_part or any(static.holds(value) or static.is_size(value) for value in watch.kept(static.objects)):
         return Findings("a hook or the model's own code keeps the cache, or a tensor as long as it")
-    names = {node.name for use in watch.uses for node in use.ops}
+    names = watch.op_names(graph)
     outside = {node for node in trace.nodes if node.name in names}
     counter = nodes.get(id(static.attention[0].cumulative_length))
     may_count_slots = not any(layer.is_sliding for layer in static.attention)
