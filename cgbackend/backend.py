@@ -8,16 +8,16 @@ from torch import fx
 from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cgbackend import _torch, scope
+from cgbackend import _torch, background, scope
 from cgbackend.cache_dir.describe import NotPortable
 from cgbackend.cache_dir.folder import seal, unseal
 from cgbackend.config import Config
 from cgbackend.dropin.graph import DropIn, compile_graph
 from cgbackend.ops import registry
+from cgbackend.program import pickling
 from cgbackend.program.schedule import picker
 from cgbackend.scope import Scope, strict
 from cgbackend.session import Session
-from cgbackend.traces import pickling
 
 
 def backend(
@@ -81,6 +81,7 @@ class _Compiled(_torch.SerializableCallable):
         self.session, self.pick_weights = _session_for(config), picker(positions)
 
     def __call__(self, *args: Any) -> Any:
+        background.collect()
         weights = self.pick_weights(args)
         model = self.session.model_with(weights)
         model.trace_labels.add(self.label)

@@ -1,16 +1,14 @@
 """Building C++ of our own."""
 
 import shlex
-import subprocess
 from collections.abc import Sequence
-from pathlib import Path
 
 
-def build_library(source: Path, flags: Sequence[str]) -> Path:
+def build_command(source: str, library: str, flags: Sequence[str]) -> list[str]:
     """Inductor finds the compiler, and the OpenMP that torch itself uses. None of its other options apply."""
     from torch._inductor import cpp_builder
 
-    compiler, library = cpp_builder.get_cpp_compiler(), source.with_suffix(".so")
+    compiler = cpp_builder.get_cpp_compiler()
     compiling, linking, includes, folders, libraries, others = cpp_builder._get_openmp_args(compiler)
     openmp = [
         *shlex.split(" ".join([*(f"-{flag}" for flag in (*compiling, *linking)), *others])),
@@ -20,8 +18,4 @@ def build_library(source: Path, flags: Sequence[str]) -> Path:
     ]
     if cpp_builder._is_gcc(compiler):  # the loops that matter are written with vectors; no other compiler has this flag
         flags = [*flags, "-fno-tree-loop-vectorize"]
-    command = [*shlex.split(compiler), str(source), "-shared", "-fPIC", *flags, *openmp, "-o", str(library)]
-    finished = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if finished.returncode:
-        raise RuntimeError(f"{shlex.join(command)} failed:\n{finished.stderr}")
-    return library
+    return [*shlex.split(compiler), source, "-shared", "-fPIC", *flags, *openmp, "-o", library]

@@ -13,6 +13,7 @@ from torch._dynamo import aot_compile_types
 from torch._dynamo.exc import ShortenTraceback, TorchDynamoException
 
 from cgbackend._torch.graphs import example
+from cgbackend._torch.ops import tree_leaves
 
 TracingError = TorchDynamoException
 SerializableCallable = aot_compile_types.SerializableCallable
@@ -150,6 +151,10 @@ def mark_dynamic(tensor: Tensor, axis: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
+def mark_static(tensor: Tensor, axis: int) -> None:
+    torch._dynamo.mark_static(tensor, axis)
+
+
 def mark_static_address(tensor: Tensor) -> None:
     torch._dynamo.mark_static_address(tensor, guard=False)
 
@@ -159,10 +164,25 @@ def sizes_may_be_one(enabled: bool = True) -> contextlib.AbstractContextManager[
     return fx.experimental._config.patch(backed_size_oblivious=enabled)  # type: ignore[attr-defined]
 
 
-def guard_on_length_one(gm: fx.GraphModule) -> bool:
-    """Whether any size that may vary is 1 now. The trace then holds only while each is 1, or is not, as now."""
-    sizes = [size for node in gm.graph.find_nodes(op="placeholder") if isinstance(size := example(node), torch.SymInt)]
-    return [bool(size != 1) for size in sizes].count(False) > 0
+def guard_on_length_one(gm: fx.GraphModule, but_for_batch: bool = False) -> bool:
+    """Whether any size that may vary is 1 now. The trace then holds only while each is 1, or is not, as now.
+
+    A batch is the first axis of an input.
+    """
+    inputs = list(map(example, gm.graph.find_nodes(op="placeholder")))
+    firsts = [each.shape[0] for each in inputs if but_for_batch and isinstance(each, Tensor) and each.ndim > 1]
+    batches = {size.node.expr for size in firsts if isinstance(size, torch.SymInt)}
+    sizes = [size for size in inputs if isinstance(size, torch.SymInt) and size.node.expr not in batches]
+    return [bool(size != 1) for size in sizes if not size.node.expr.is_number].count(False) > 0
+
+
+def squeezes_varying_axis(node: fx.Node) -> bool:
+    """`squeeze` is the one op whose meaning changes with an axis of length 1."""
+    if not getattr(node.target, "__name__", str(node.target)).startswith("squeeze") or not node.all_input_nodes:
+        return False
+    shape = getattr(example(node.all_input_nodes[0]), "shape", ())
+    dims = [dim for dim in tree_leaves((node.args, node.kwargs)) if isinstance(dim, int)]
+    return any(not isinstance(size, int) for size in ([shape[d] for d in dims] if dims and shape else shape))
 
 
 def forget_frames(code: types.CodeType) -> None:

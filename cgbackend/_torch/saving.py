@@ -13,15 +13,22 @@ from unittest import mock
 
 import torch
 
+from cgbackend._torch.inductor import global_state
 from cgbackend._torch.ops import inference_mode, outside_modes
 
 _CUSTOM_PASS = re.compile(r"custom_(pre_|post_)?pass$")
 _CODE_VARIABLES = ("ATEN_CPU_CAPABILITY", "TRITON_INTERPRET", "TRITON_DEFAULT_FP_FUSION", "TRITON_F32_DEFAULT")
 """The environment variables that change compiled code without showing in Inductor's settings."""
-_KERNEL_CHOICES = (
-    *(f"_get_{backend}_sdp_enabled" for backend in ("math", "flash", "mem_efficient", "cudnn")),
-    *("_get_math_sdp_allow_fp16_bf16_reduction", "_get_mkldnn_enabled", "_get_cudnn_enabled"),
-)
+_KERNEL_CHOICES = {
+    **{
+        f"_get_{backend}_sdp_enabled": f"_set_sdp_use_{backend}"
+        for backend in ("math", "flash", "mem_efficient", "cudnn")
+    },
+    **{
+        f"_get_{name}": f"_set_{name}"
+        for name in ("math_sdp_allow_fp16_bf16_reduction", "mkldnn_enabled", "cudnn_enabled")
+    },
+}
 """Eager asks these at each call, and a compiler once."""
 _TORCH_NAMESPACES = ("aten", "prims", "inductor", "c10d", "_c10d_functional", "c10d_functional", "cgbackend")
 
@@ -44,6 +51,42 @@ def inductor_settings() -> list[tuple[str, Any]]:
     settings |= {name: os.environ.get(name) for name in _CODE_VARIABLES}
     settings |= {name: getattr(torch._C, name)() for name in _KERNEL_CHOICES}
     return sorted(settings.items())
+
+
+def compiler_state() -> tuple[Any, ...]:
+    """What `adopt_compiler_state` takes in another process."""
+    from torch._inductor import config
+
+    autocast = {
+        device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")
+    }
+    return inductor_settings(), global_state(), autocast, config.cpp.cxx
+
+
+def adopt_compiler_state(state: tuple[Any, ...]) -> bool:
+    """Change this process's settings for good. Returns whether they are then the other's."""
+    from torch._inductor import config
+
+    settings, (dtype, threads, deterministic, on_cuda, on_cpu), autocast, config.cpp.cxx = state
+    now = dict(inductor_settings())
+    for name, value in (item for item in settings if item[1] != now.get(item[0])):
+        if name in _KERNEL_CHOICES:
+            getattr(torch._C, _KERNEL_CHOICES[name])(value)
+        elif name not in _CODE_VARIABLES:  # those count only at a process's start
+            setattr(
+                torch._functorch.config if name.startswith("functorch.") else config,
+                name.removeprefix("functorch."),
+                value,
+            )
+    torch.set_default_dtype(dtype)
+    torch.set_num_threads(threads)
+    if deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(deterministic)
+    torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision = on_cuda, on_cpu  # type: ignore[attr-defined]
+    for device, (is_enabled, narrow) in autocast.items():
+        torch.set_autocast_enabled(device, is_enabled)
+        torch.set_autocast_dtype(device, narrow)
+    return compiler_state() == state
 
 
 def write_atomic(path: pathlib.Path, contents: bytes) -> None:
@@ -95,12 +138,12 @@ def _prebuilt(libraries: dict[str, bytes]) -> Iterator[None]:
 
 def is_traced_through(target: Any) -> bool:
     """Whether this is somebody's op that Inductor replaces by what its Python code does, such as a `triton_op`."""
-    from torch._inductor import decomposition, lowering
-
     if isinstance(target, torch._ops.OpOverloadPacket):
         return any(is_traced_through(getattr(target, name)) for name in target.overloads())
     if not isinstance(target, torch._ops.OpOverload) or target.namespace in _TORCH_NAMESPACES:
         return False
+    from torch._inductor import decomposition, lowering
+
     rules = torch._library.simple_registry.singleton.find(target.name()).torch_dispatch_rules
     has_rule = rules.find(torch._subclasses.functional_tensor.FunctionalTensorMode) is not None
     is_lowered = target in lowering.lowerings and target not in lowering.fallbacks

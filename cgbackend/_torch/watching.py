@@ -80,6 +80,13 @@ class Watch:
         skipped = [each for key, each in self.root.output.side_effects.id_to_variable.items() if key in skipping]
         return [value for value in self._inside([self._result], skipped) if id(value) not in skipping]
 
+    def position_in_result(self, name: str, graph: fx.Graph) -> int | None:
+        """Which of the finished graph's outputs the result has as this attribute."""
+        variable = self.root.output.side_effects.store_attr_mutations.get(self._result, {}).get(name)
+        node = None if variable is None else getattr(vars(variable.unwrap()).get("proxy"), "node", None)
+        outputs: Any = graph.output_node().args[0]
+        return outputs.index(node) if node is not None and node in outputs else None
+
     def kept(self, skipping: Collection[int]) -> list[Any]:
         """Every value inside the older objects that the call changes, other than the objects with these ids."""
         effects = self.root.output.side_effects

@@ -40,7 +40,7 @@ def describe(value: Any) -> Any:
     if isinstance(value, type):
         return list(map(qualified_name, value.__mro__))  # what a trace takes from a class has checks of its own
     if isinstance(value, types.CodeType):
-        return _code_digest(value, value.co_filename)
+        return _code_digest(value, value.co_qualname)
     if isinstance(value, types.ModuleType):
         package = sys.modules.get(value.__name__.partition(".")[0])
         return value.__name__, str(getattr(package, "__version__", ""))
@@ -77,9 +77,9 @@ def qualified_name(value: Any) -> str:
 
 
 @functools.lru_cache(4096)
-def _code_digest(code: types.CodeType, filename: str) -> str:
-    """Code objects from different files may be equal, so the file's name is part of the key."""
-    names = code.co_names, code.co_varnames, code.co_freevars, code.co_qualname, filename
+def _code_digest(code: types.CodeType, qualname: str) -> str:
+    """Code objects with different qualified names may be equal, so that is part of the key."""
+    names = code.co_names, code.co_varnames, code.co_freevars, qualname
     arguments = code.co_argcount, code.co_kwonlyargcount, code.co_flags
     return digest((code.co_code, code.co_exceptiontable, describe(code.co_consts), names, arguments))
 

@@ -1,4 +1,4 @@
-"""Entries in `cache_dir`. Whatever cannot be read is a miss, and whatever cannot be written is left out."""
+"""Entries in the cache folder. Whatever cannot be read is a miss, and whatever cannot be written is left out."""
 
 import contextlib
 import functools
@@ -6,20 +6,19 @@ import hashlib
 import importlib.metadata
 import os
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from cgbackend import _torch, scope
+from cgbackend.cache_dir.root import Root, trim, warn_once
 
 FORMAT = 1
 """Raise it when the layout of the folder or the envelope changes. Contents need no version of their own, since the
 envelope's checksum covers this package's source."""
 _HEADER = f"cgbackend {FORMAT}\n".encode()
 _SOURCE_SUFFIXES = (".py", ".cpp", ".h")
-_WARNED: set[str] = set()
 
 
 def digest(value: Any) -> str:
@@ -40,12 +39,29 @@ def unseal(label: str, data: bytes) -> bytes | None:
 class Folder:
     """The entries of one kind for one key. Each is sealed with its place, so one from elsewhere is refused."""
 
-    def __init__(self, root: str, kind: str, key: Any) -> None:
+    def __init__(self, root: Root, kind: str, key: Any) -> None:
         self.root = root
-        self.path = Path(root, kind, digest((key, _environment(), _cpu()))[:32])
+        self.path = Path(root.path, kind, digest((key, _environment(), _cpu()))[:32])
 
     def names(self) -> list[str]:
-        return sorted(path.stem for path in self.path.glob("*.entry")) if os.path.isdir(self.path) else []
+        """The most recently used come first."""
+        times = {}
+        with contextlib.suppress(OSError):
+            for path in self.path.glob("*.entry"):
+                with contextlib.suppress(OSError):
+                    times[path.stem] = path.stat().st_mtime_ns
+        return sorted(times, key=lambda name: (-times[name], name))
+
+    def touch(self, name: str) -> None:
+        """Note that an entry has been of use."""
+        if self.root.is_default:
+            with contextlib.suppress(OSError):
+                os.utime(self.path / f"{name}.entry")
+
+    def make(self) -> None:
+        mode = 0o700 if self.root.is_default else 0o777
+        for path in (self.path.parent, self.path):
+            path.mkdir(mode, parents=True, exist_ok=True)
 
     def read(self, name: str) -> bytes | None:
         path, contents = self.path / f"{name}.entry", None
@@ -58,12 +74,14 @@ class Folder:
     def write(self, name: str, contents: bytes) -> None:
         """Readers see the old entry or the new one, and never a part."""
         try:
+            self.make()
             _torch.write_atomic(self.path / f"{name}.entry", seal(f"{self.path.name}/{name}", contents))
         except OSError as error:
-            if self.root not in _WARNED:
-                _WARNED.add(self.root)
-                message = f"cgbackend cannot write to cache_dir {self.root}, so nothing new is saved: {error}"
-                warnings.warn(message, stacklevel=1)
+            warn_once(
+                f"cgbackend cannot write to cache_dir {self.root.path}, so nothing new is saved: {error.strerror}"
+            )
+        if self.root.is_default:
+            trim(self.root)
 
 
 def _environment() -> tuple[Any, ...]:

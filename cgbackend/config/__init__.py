@@ -21,6 +21,7 @@ DEFAULT_MODE = CUDAGraphMode.FULL_AND_PIECEWISE
 DEFAULT_MAX_SIZE = 512
 MAX_SIZE = 65536
 MAX_NUM_SIZES = 8192
+OFF = "off"
 COMPILERS = ("inductor", "eager")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -54,7 +55,7 @@ class Config:
     verify: bool = False
     """Check replays against the uncaptured run."""
     cache_dir: str | None = None
-    """A folder in which traces and compiled pieces are kept for other processes."""
+    """Where traces and compiled pieces are kept for other processes. None is the user's own folder, and "off" is none."""
     inductor_compile_config: tuple[tuple[str, Any], ...] = ()
     """Inductor's own options for the pieces, given as a dict."""
     max_graph_bytes: int | None = None
@@ -249,8 +250,10 @@ def _op_names(name: str, value: object) -> tuple[str, ...]:
 
 
 def _folder(name: str, value: Any) -> str | None:
+    if value is False or _word(value) == OFF:
+        return OFF
     if value is not None and not isinstance(value, str | os.PathLike):
-        raise ValueError(f"{name} must be the path of a folder; got {value!r}")
+        raise ValueError(f'{name} must be the path of a folder, or "off"; got {value!r}')
     text = "" if value is None else os.fspath(value).strip()
     if not text:
         return None

@@ -65,7 +65,7 @@ class DropIn:
         self.last_other_sizes: Sizes = ()
         self.changes_in_a_row = 0
 
-    def __call__(self, *args: Any, is_prompt: bool = False) -> list[Any]:
+    def __call__(self, *args: Any, is_prompt: bool = False, has_warmed_up: bool = False) -> list[Any]:
         """By its shapes, a prompt of one token looks like a decode step."""
         if len(args) < len(self.trace.inputs):  # Dynamo passes a subclass, and the table what is inside it as well
             args += tuple(read(args[index]) for index, read in self.inner_readers)
@@ -77,7 +77,7 @@ class DropIn:
         repeats = self.changes_in_a_row <= (1 if self.config.strict else 0)
         step = self.plan_step(sizes, repeats, is_prompt)
         with self.without_autograd():
-            return self.executor.run(args, sizes, step)[0]
+            return self.executor.run(args, sizes, step, has_warmed_up)[0]
 
     def without_autograd(self) -> contextlib.AbstractContextManager[Any]:
         if self.trace.inference and not torch.is_inference_mode_enabled():
@@ -122,6 +122,7 @@ class DropIn:
 
 
 @signals.passing_on_errors
+@scope.preparing()
 def compile_graph(gm: fx.GraphModule, example_inputs: Sequence[Any], config: Config) -> Callable[..., Any]:
     """For a graph that Dynamo will call."""
     scope.count("traces")
@@ -147,7 +148,7 @@ class DropInFrontend:
     def settings(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
-    def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace:
+    def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | None:
         return lower(gm, example_inputs, self.config.splitting_ops)
 
     def plan(self, trace: Trace) -> DropIn:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from cgbackend import _torch
+from cgbackend import _torch, background
 from cgbackend.engines import cudart
 from cgbackend.engines.cuda_graphs import Graph, RuntimeGraph, TorchGraph
 from cgbackend.engines.engine import Buffer, Captured, CaptureError, Engine
@@ -88,7 +88,8 @@ class CUDAEngine(Engine):
             _torch.set_uploads_visible(visible)
             collector.resume(graph)
 
-        return run_and_undo(work, undo)
+        with background.paused():
+            return run_and_undo(work, undo)
 
     def _prepare_blas(self) -> None:
         """Make this thread's handles, which a capture forbids, and their workspaces for the capture stream.

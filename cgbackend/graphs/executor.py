@@ -15,20 +15,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from cgbackend import _torch, scope
+from cgbackend import _torch, background, scope
+from cgbackend.cache_dir.root import find_root
 from cgbackend.config import Config
 from cgbackend.config.modes import AttentionSupport, CUDAGraphMode
 from cgbackend.dispatch.rules import FULL, NONE, PIECEWISE
 from cgbackend.engines.engine import data_ptr
 from cgbackend.engines.undo import run_and_undo
-from cgbackend.graphs import limits
+from cgbackend.graphs import limits, verify
 from cgbackend.graphs.full import Full
 from cgbackend.graphs.piecewise import Piecewise
 from cgbackend.graphs.routes import Destination, Route, Step
 from cgbackend.graphs.store import Entry, State, store_for
 from cgbackend.graphs.variants import Padding, Variant, Variants
 from cgbackend.graphs.watch.op_state import Unwatchable
-from cgbackend.kernels.cpu import native
+from cgbackend.kernels.cpu import library
 from cgbackend.passes.trace import Kind, Trace, describe, facts
 from cgbackend.program.schedule import Sizes, picker
 from cgbackend.scope import collector, progress, signals, strict
@@ -50,8 +51,6 @@ class Executor:
         self.trace, self.config, self.name = trace, config, name
         self.store = store_for(trace.device)
         self.engine = self.store.engine
-        if trace.device.type == "cpu" and config.cache_dir is not None:
-            native.load(config.cache_dir)
         self.variants = variants = Variants(trace, config, padding)
         self.read_sizes = eval(f"lambda a: ({''.join(text + ', ' for text in trace.symbols.values())})")
         settled = variants.static.union(variants.written, padding.staged_inputs)
@@ -63,10 +62,17 @@ class Executor:
         # Only a Runner's ranks agree on each step, which graphs with collectives need.
         self.blocker = _find_blocker(trace, config.capture_collectives and bool(padding.staged_inputs))
         self.expected: set[str] = set()
+        scope.current().has_peers |= self.has_collective
+        if trace.device.type == "cpu":
+            library.order(find_root(config.cache_dir))
 
-    def run(self, args: Sequence[Any], sizes: Sizes, step: Step) -> tuple[list[Any], CUDAGraphMode]:
-        """The graph's outputs, and the mode that gave them."""
+    def run(
+        self, args: Sequence[Any], sizes: Sizes, step: Step, has_warmed_up: bool = False
+    ) -> tuple[list[Any], CUDAGraphMode]:
+        """The graph's outputs, and the mode that gave them. With `has_warmed_up`, an eager call has had that turn."""
         engine, reason = self.engine, step.reason
+        if self.has_collective:
+            scope.current().has_peers = True
         if self.config.strict:
             self._refuse_what_is_not_ready(args, sizes, step)
         for route in step.routes:
@@ -83,6 +89,11 @@ class Executor:
                     graphs = entry.graphs
                     if graphs is not None and graphs.is_stale():
                         entry.drop()
+                    if entry.awaited and background.has_news(entry.awaited):
+                        entry.forget_graphs()
+                        self._warm_up_unseen(variant, entry, args, sizes, route)
+                    elif has_warmed_up and not any(stage.foreign for stage in variant.program.stages):
+                        self._warm_up_unseen(variant, entry, args, sizes, route)
                     if entry.state is not State.CAPTURED:
                         closed = self._capture_if_warmed_up(variant, entry, args, sizes, route)
                         graphs = entry.graphs
@@ -106,6 +117,22 @@ class Executor:
                 if entry.state is State.WARM:
                     self._capture(variant, entry, args, sizes, route)
         return outputs
+
+    def _warm_up_unseen(self, variant: Variant, entry: Entry, args: Sequence[Any], sizes: Sizes, route: Route) -> None:
+        """So that this very call can be captured and replayed. On a GPU it runs once before, and that is undone.
+
+        What a Python op or a collective has done cannot be. The entry then stays cold, and this call is its warm-up.
+        """
+        if entry.state is State.COLD and self.engine.needs_warm_up:
+            if self.has_collective or any(stage.foreign for stage in variant.program.stages):
+                return
+            written = [args[index] for index in self.variants.written]
+            try:
+                with scope.preparing(), verify.preserved(written, self.trace.device):
+                    self.call_uncaptured(args, sizes, route)
+            except torch.OutOfMemoryError:
+                return
+        entry.warmed_up()
 
     def _refuse_what_is_not_ready(self, args: Sequence[Any], sizes: Sizes, step: Step) -> None:
         self.refuse_fallback(step.reason)
@@ -222,12 +249,16 @@ class Executor:
         return None if needed else Reason.NOTHING
 
     @signals.passing_on_errors
+    @scope.preparing()
     def _capture(self, variant: Variant, entry: Entry, args: Sequence[Any], sizes: Sizes, route: Route) -> None:
         """The caller holds the engine's lock."""
         limits.make_room(_graphs_needed(variant, route), self.config.max_graphs)
         engine, limit = self.engine, self.config.max_graph_bytes
         nbytes = limits.record_bytes(variant.program, route.mode is FULL)
         with progress.doing(f"Capturing {route.mode.name} at {route.padded_tokens} tokens"):
+            awaited = variant.program.awaited(sizes, route.padded or sizes, route.mode is FULL)
+            if self.trace.device.type == "cpu" and library.load() is None:
+                awaited.update(library.awaited())
             for _ in range(2):  # the second attempt has a pool to itself
                 graphs = self._record(variant, entry, args, sizes, route)
                 if graphs is None:
@@ -236,6 +267,7 @@ class Executor:
                 if priority is not None:
                     scope.log.debug("captured %s at %d tokens", route.mode.name, route.padded_tokens)
                     entry.capture(graphs, route.padded_tokens, nbytes, priority)
+                    entry.awaited = awaited
                     scope.count_executor(self)
                     return
                 needed, graphs = engine.pool_bytes() + nbytes, None
@@ -289,6 +321,8 @@ class Executor:
             # Ranks must replay the graphs of one capture, so each takes part in this one.
             if route.mode is FULL and (self.has_collective or (entry.graphs and entry.graphs.is_stale())):
                 entry.drop()
+            if entry.awaited:
+                entry.forget_graphs()
             closed = None if entry.state is State.CAPTURED else self._count_rules_out(variant, route)
             missing = entry.state is not State.CAPTURED and not closed
             needs_warm_up = self.engine.needs_warm_up or any(stage.foreign for stage in variant.program.stages)

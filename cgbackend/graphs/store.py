@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cgbackend import scope
+from cgbackend.background import Job
 from cgbackend.engines import engine_for
 from cgbackend.engines.engine import Engine, data_ptr
 from cgbackend.graphs.full import Full
@@ -83,6 +84,8 @@ class Entry:
     """Set while CAPTURED."""
     failure: str | None = None
     """The reason, while FAILED."""
+    awaited: Collection[Job] = ()
+    """The compiler's jobs whose code the graphs do without."""
     owner: Scope = scope.NOBODY
     num_graphs: int = 0
     num_tokens: int = 0
@@ -127,8 +130,13 @@ class Entry:
         with self.store.books:
             if self.replays < 2 and self.sightings and (table := self.table()):
                 table.count_waste(self.key)
+            self.forget_graphs()
+
+    def forget_graphs(self) -> None:
+        """As `drop`, for graphs that better ones are about to replace."""
+        with self.store.books:
             self.state, self.graphs, self.failure = State.COLD, None, None
-            self.sightings = self.replays = 0
+            self.sightings, self.replays, self.awaited = 0, 0, ()
             self.store.captured.discard(self)
 
 

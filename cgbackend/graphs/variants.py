@@ -20,7 +20,7 @@ from cgbackend.passes.rewrites import rewrite_attention
 from cgbackend.passes.trace import Trace, facts
 from cgbackend.program.interpret import Program
 from cgbackend.program.schedule import picker
-from cgbackend.scope import signals
+from cgbackend.scope import collector, signals
 from cgbackend.scope.reasons import Reason
 
 Overlaps = tuple[tuple[int, ...], ...]
@@ -68,7 +68,7 @@ class Variants:
         """With `whole`, the program is cut at attention only."""
         key = mode, whole, self._overlaps(args)
         if key not in self.by_mode:
-            with _torch.compile_lock():
+            with _torch.compile_lock(), collector.paused():
                 self.by_mode.setdefault(key, self._variant(*key))
         return self.by_mode[key]
 
@@ -81,6 +81,7 @@ class Variants:
         return tuple(tuple(group) for group in shared if any(index in self.written for index in group))
 
     @signals.passing_on_errors
+    @scope.preparing()
     def _variant(self, mode: CUDAGraphMode, whole: bool, overlaps: Overlaps) -> Variant:
         if (whole, overlaps) not in self.programs:
             self.programs[whole, overlaps] = self._program(whole, overlaps)

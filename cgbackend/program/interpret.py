@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, fx
 
 from cgbackend import _torch
+from cgbackend.background import Job
 from cgbackend.engines import Buffer
 from cgbackend.engines.guard import capturing, tracked
 from cgbackend.passes.shapes import Sym
 from cgbackend.passes.trace import View, describe, facts
 from cgbackend.program import rows
 from cgbackend.program.audit import audited
-from cgbackend.program.compile import Function
+from cgbackend.program.compile import Function, StandIn
 from cgbackend.program.schedule import Sizes, Slot, Stage, StageTable
 
 
@@ -37,6 +38,12 @@ class Program(StageTable):
     def functions(self, sizes: Sizes, padded: Sizes) -> list[Function]:
         """Compiles what is missing, so that no step is left half done by a compiler's error."""
         return [stage.code.at(stage.sizes(padded if stage.captured else sizes)) for stage in self.stages]
+
+    def awaited(self, sizes: Sizes, padded: Sizes, is_full: bool) -> set[Job]:
+        """The jobs whose code a capture at these sizes would have to do without."""
+        stages = [stage for stage in self.stages if is_full or stage.captured]
+        functions = [stage.code.at(stage.sizes(padded if stage.captured else sizes)) for stage in stages]
+        return {function.job for function in functions if isinstance(function, StandIn)}
 
     def run(
         self,

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 
+from cgbackend.cache_dir.root import find_root
 from cgbackend.config import Config
 from cgbackend.passes.padding import Proof
 from cgbackend.passes.partition import Place, Segment, is_item
@@ -118,7 +119,7 @@ class StageTable:
     def _add_stages(
         self, segments: list[Segment], config: Config, held: Collection[fx.Node], key: frozenset[sympy.Symbol]
     ) -> None:
-        trace = self.trace
+        trace, root = self.trace, find_root(config.cache_dir)
         wanted = set(trace.output_nodes())
         for segment in segments:
             wanted.update({arg for node in segment.nodes for arg in node.all_input_nodes} - set(segment.nodes))
@@ -148,7 +149,7 @@ class StageTable:
                     to_stage.append(Slot(self.slots[arg], None, self.axes(arg), layout, spec.dtype, filler))
             piece, symbols = make_piece(trace, segment.nodes, inputs, outputs)
             free = frozenset(i for i, symbol in enumerate(symbols) if captured and self._is_free(symbol, key))
-            code = code_for(piece, config, segment.place is not Place.EAGER, free)
+            code = code_for(piece, config, root, segment.place is not Place.EAGER, free)
             self.slots |= {node: len(self.slots) + index for index, node in enumerate(outputs)}
             sizes = picker([self.symbols.index(symbol) for symbol in symbols])
             input_slots, output_slots = ([self.slots[node] for node in nodes] for nodes in (inputs, outputs))

@@ -34,8 +34,8 @@ class Whole:
             try:
                 with progress.doing("Compiling a graph that cannot be cut into pieces"):
                     compiled = _torch.plain_inductor(gm, example_inputs, dict(config.inductor_compile_config))
-            except Exception as error:
-                require_cpp_compiler(error)
+            except Exception:
+                require_cpp_compiler()
                 raise
             self.function = functools.partial(call_keeping_apart, compiled, fresh)
             scope.count("compiles")

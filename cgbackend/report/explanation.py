@@ -8,9 +8,10 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
-from cgbackend import _torch
+from cgbackend import _torch, background
 from cgbackend.dispatch.sizes import best_sizes
 from cgbackend.graphs.executor import Executor
+from cgbackend.kernels.cpu import library
 from cgbackend.passes.trace import Kind, describe
 from cgbackend.program.interpret import Program
 from cgbackend.program.schedule import Stage
@@ -46,7 +47,7 @@ def explain(of: Any = None, file: TextIO | None = None) -> None:
     gave_up = of is None and _torch.frames_given_up() > PROCESS.frames_given_up
     console = Console(file=file)
     for line in _lines(stats(of), PROCESS.counted(of), gave_up, of is None):
-        is_heading = line.lstrip("\n").startswith(("Verdict", "Best change", "Fallback", "Cuts", "Traces"))
+        is_heading = line.lstrip("\n").startswith(("Verdict", "Best change", "Fallback", "Waiting", "Cuts", "Traces"))
         console.print(Text(line, "bold" if is_heading else ""), soft_wrap=True)  # as Text, brackets are not markup
 
 
@@ -77,8 +78,10 @@ def _lines(now: Stats, counted: Counters, gave_up: bool, is_process: bool) -> It
         yield f"  Fix: {reasons.fix_for(reason)}"
 
     executors = list(counted.executors)
+    yield from _waiting_lines(executors)
     yield from _cut_lines(executors)
-    yield f"\nTraces: {now.traces} made, and {now.compiles} distinct pieces compiled."
+    yield f"\nTraces: {now.traces} made, and {now.compiles} distinct pieces given to the compiler."
+    yield f"  Callers have waited {now.preparing_seconds:.1f} s for tracing, loading, compiling and capturing."
     for name, traces in Counter((each.name, each.trace.device) for each in executors).items():
         yield f"  {traces} in use for {name[0]} on {name[1]}."
         alike = [each for each in executors if (each.name, each.trace.device) == name]
@@ -108,6 +111,20 @@ def _best_change(now: Stats, counted: Counters) -> str:
     if padded - real > NOTICEABLE * padded and (sizes := best_sizes(counted.traffic, 8)):
         return f"Add {sizes} to cudagraph_capture_sizes, which would save padding."
     return "None. Apart from first calls, every step ran in the best mode for its batch."
+
+
+def _waiting_lines(executors: list[Executor]) -> Iterator[str]:
+    programs = [program for executor in executors for program in list(executor.variants.programs.values())]
+    codes = dict.fromkeys(stage.code for program in programs for stage in program.stages)
+    waiting = [f"the piece {code.place}, of {len(code.piece.steps)} nodes" for code in codes if code.jobs]
+    if library.awaited() and any(executor.trace.device.type == "cpu" for executor in executors):
+        waiting.append("cgbackend's CPU kernels")
+    if waiting:
+        state = (
+            "whose process was lost" if background.is_lost() else "and swapped in at the first call after it is done"
+        )
+        yield f"\nWaiting for the compiler, {state}:"
+        yield from (f"  {text}" for text in waiting)
 
 
 def cuts_at(stage: Stage) -> list[tuple[str, str]]:

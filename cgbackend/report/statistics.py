@@ -36,6 +36,8 @@ class Stats:
     """The pools, and the live graphs' records of their launches."""
     evictions: int = 0
     """Graphs that were dropped to stay within `max_graphs` or `max_graph_bytes`."""
+    preparing_seconds: float = 0.0
+    """How long callers have waited for tracing, loading, compiling and capturing."""
 
 
 def stats(of: Any = None) -> Stats:
@@ -53,6 +55,7 @@ def stats(of: Any = None) -> Stats:
         pool_bytes=pool_bytes,
         graph_bytes=pool_bytes + sum(entry.nbytes for entry in live),
         evictions=now.events["evictions"],
+        preparing_seconds=now.events["nanoseconds"] / 1e9,
     )
 
 

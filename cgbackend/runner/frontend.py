@@ -88,7 +88,7 @@ class RunnerFrontend:
         return _torch.sizes_may_be_one(not self.squeezes)
 
     def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | None:
-        if any(map(_squeezes_rows, gm.graph.nodes)):
+        if any(map(_torch.squeezes_varying_axis, gm.graph.nodes)):
             was_known, self.squeezes = self.squeezes, True
             if _torch.guard_on_length_one(gm) and not was_known:
                 return None  # the trace took a row that `squeeze` removes to stay
@@ -123,12 +123,3 @@ def _argument_names(model: Callable[..., Any], declared: frozenset[str]) -> tupl
     names = tuple(p.name for p in named if p.name in declared)
     takes_any = not names and any(p.kind is p.VAR_KEYWORD for p in parameters)
     return tuple(sorted(declared)) if takes_any else names
-
-
-def _squeezes_rows(node: fx.Node) -> bool:
-    """`squeeze` is the one op whose meaning changes with an axis of length 1."""
-    if not getattr(node.target, "__name__", str(node.target)).startswith("squeeze") or not node.all_input_nodes:
-        return False
-    shape = getattr(_torch.example(node.all_input_nodes[0]), "shape", ())
-    dims = [dim for dim in _torch.tree_leaves((node.args, node.kwargs)) if isinstance(dim, int)]
-    return any(not isinstance(size, int) for size in ([shape[d] for d in dims] if dims and shape else shape))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cgbackend import _torch, scope
+from cgbackend import _torch, background, scope
 from cgbackend.config import Config, flag
 from cgbackend.dispatch import Batch, Dispatcher, Plan, agree
 from cgbackend.dispatch.agreement import abandon
@@ -71,6 +71,7 @@ class Runner:
         owners = (self, module) if isinstance(module, torch.nn.Module) else (self,)
         self._session = Session(self.config)
         self._scope = self._session.new_scope(*owners)
+        self._scope.has_peers = group is not None
         self._staging = Staging(inputs or {}, self.config, self._device)
         self._frontend = RunnerFrontend(model, self.config, self._staging, None if group is None else group.size())
         self._table = Table(self._frontend)
@@ -101,6 +102,7 @@ class Runner:
         if not isinstance(batch, Batch | Plan):
             raise TypeError(f"run takes a Batch or a Plan first; got {type(batch).__name__}")
         plan, batch = (batch, batch.batch) if isinstance(batch, Plan) else (None, batch)
+        background.collect()
         with scope.entered(self._scope):
             return self._run(batch, plan, tensors)
 
@@ -204,7 +206,7 @@ class Runner:
             if hit is not None:
                 result = hit.result(names, hit.traced.graph(*hit.args))
             else:
-                result = run_untraced(names, found if isinstance(found, str) else Reason.UNCHECKABLE)
+                result = run_untraced(self._table, names, found if isinstance(found, str) else Reason.UNCHECKABLE)
         for name, tensor in own.items():
             if (given := tensors.get(name)) is not None and _torch.version(tensor) != versions[name]:
                 given.copy_(tensor[tuple(map(slice, given.shape))])

@@ -6,6 +6,7 @@ puts its session's Scope here for the length of its call, and the layers below c
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from cgbackend.scope.counters import Counters, Event, Tally
 log = logging.getLogger("cgbackend")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Scope:
     """All that the lower layers see of a session."""
 
@@ -24,6 +25,8 @@ class Scope:
     strict: bool = False
     progress: bool = True
     counters: Counters = field(default_factory=Counters)
+    has_peers: bool = False
+    """Other ranks take part in its steps, and must round as this one does."""
 
     def count(self, event: Event, times: int = 1) -> None:
         with self.counters.lock:
@@ -34,6 +37,7 @@ NOBODY = Scope()
 """For work outside any session's call, such as a direct use of a kernel."""
 _CURRENT: ContextVar[Scope] = ContextVar("cgbackend_scope", default=NOBODY)
 _WARMING_UP: ContextVar[bool] = ContextVar("cgbackend_warming_up", default=False)
+_PREPARING: ContextVar[bool] = ContextVar("cgbackend_preparing", default=False)
 current = _CURRENT.get
 is_warming_up = _WARMING_UP.get
 
@@ -63,6 +67,18 @@ def warming_up() -> Iterator[None]:
         yield
     finally:
         _WARMING_UP.reset(token)
+
+
+@contextlib.contextmanager
+def preparing() -> Iterator[None]:
+    """Count the block's time as spent on tracing, loading, compiling or capturing."""
+    start, token = time.perf_counter_ns(), _PREPARING.set(True)
+    try:
+        yield
+    finally:
+        _PREPARING.reset(token)
+        if not _PREPARING.get():
+            count("nanoseconds", time.perf_counter_ns() - start)
 
 
 def count(event: Event, times: int = 1) -> None:

@@ -10,7 +10,7 @@ from cgbackend.scope import forking, reasons
 
 Tally = tuple[str, str | None, int, int]
 """One kind of step: its mode's name, its reason and, if it was replayed, its real and its padded tokens."""
-Event = Literal["traces", "compiles", "captures", "evictions"]
+Event = Literal["traces", "compiles", "captures", "evictions", "nanoseconds"]
 
 
 @dataclass(eq=False)

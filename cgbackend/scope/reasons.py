@@ -98,6 +98,10 @@ class Reason(enum.StrEnum):
         "each step changes a Python value that the next one reads, so it runs uncompiled",
         "Keep the value in a tensor that is written in place. Appending to a list is fine.",
     )
+    KEEPS_CHANGING = (
+        "the model changes too often for a trace to pay off, so this step runs uncompiled",
+        "Keep what changes in a tensor that is written in place, or make the calls inside warming_up().",
+    )
     UNCHECKABLE = "the trace's assumptions cannot be checked without Dynamo"
     GRAPH_BREAK = (
         "the model has a graph break, so each step runs as several graphs",

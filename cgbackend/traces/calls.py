@@ -11,6 +11,7 @@ from cgbackend import _torch, scope
 from cgbackend.program.whole import Whole
 from cgbackend.scope import signals, sources, strict
 from cgbackend.scope.reasons import Reason
+from cgbackend.traces.budget import SHARE_WHILE_UNTRACED
 from cgbackend.traces.record import Frontend
 from cgbackend.traces.table import Hit, Names, Table, Traced
 
@@ -21,10 +22,16 @@ def _call(forward: Callable[..., Any], step: tuple[tuple[Any, ...], dict[str, An
     return forward(*step[0], **step[1])
 
 
-def run_untraced(names: Names, reason: str) -> Any:
+def run_untraced(table: Table, names: Names, reason: str) -> Any:
+    table.budget.earn(SHARE_WHILE_UNTRACED)
     result = names["call"](names["model"], names["step"])
     scope.count_uncaptured(reason)
     return result
+
+
+def defers_prompts() -> bool:
+    """A prompt is one step, which cannot repay a trace. So the first of each kind runs as it is, as its warm-up."""
+    return not (scope.is_warming_up() or scope.current().strict or _torch.why_not_trace())
 
 
 class Found(NamedTuple):
@@ -37,9 +44,10 @@ class Found(NamedTuple):
     def traced(self) -> Traced:
         return self.hit.traced
 
-    def run(self, is_prompt: bool = False) -> Any:
+    def run(self, is_prompt: bool = False, has_warmed_up: bool = False) -> Any:
         graph, args = self.hit.traced.graph, self.hit.args
-        outputs = graph(*args) if isinstance(graph, Whole) else graph(*args, is_prompt=is_prompt)
+        options = {} if isinstance(graph, Whole) else {"is_prompt": is_prompt, "has_warmed_up": has_warmed_up}
+        outputs = graph(*args, **options)
         return self.hit.result(self.names, outputs)
 
 
@@ -51,6 +59,7 @@ class TracedCalls:
         self.model, self.table = model, Table(frontend)
         self.not_one_graph: dict[Hashable, tuple[Reason, str]] = {}
         """The kinds of call that have no trace, why, and where."""
+        self.prompts_seen: set[Hashable] = set()
         self.code = _call.__code__.replace(co_name=self.table.code.co_name)
         function = types.FunctionType(self.code, {"__name__": __name__, "__builtins__": __builtins__})
         in_parts = _torch.compile_in_parts(function, backend, frontend.limit)
@@ -62,11 +71,14 @@ class TracedCalls:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         checked: dict[Any, Any] | None = None,
-        is_prompt: bool = False,
+        prompt_kind: Hashable = None,
     ) -> Any:
-        found = self.find(forward, args, kwargs, checked)
+        """A prompt has a `prompt_kind`: what tells it from others, besides its arguments' types."""
+        traces = len(self.table.traces)
+        found = self.find(forward, args, kwargs, checked, prompt_kind)
         if isinstance(found, Found):
-            return found.run(is_prompt)
+            has_warmed_up = prompt_kind is not None and len(self.table.traces) > traces and defers_prompts()
+            return found.run(prompt_kind is not None, has_warmed_up)
         if found not in _IN_PARTS:
             return self.run_untraced(forward, args, kwargs, found)
         strict.refuse_fallback(found)
@@ -83,7 +95,7 @@ class TracedCalls:
         strict.refuse_fallback(reason)
         if reason == Reason.COMPILER_OFF:  # the user's choice, and no step of ours
             return forward(*args, **kwargs)
-        return run_untraced({"call": _call, "model": forward, "step": (args, kwargs)}, reason)
+        return run_untraced(self.table, {"call": _call, "model": forward, "step": (args, kwargs)}, reason)
 
     def find(
         self,
@@ -91,6 +103,7 @@ class TracedCalls:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         checked: dict[Any, Any] | None = None,
+        prompt_kind: Hashable = None,
     ) -> Found | Reason:
         """The call's trace, made now if need be, or the reason that it has none."""
         names = {"call": _call, "model": forward, "step": (args, kwargs)}
@@ -102,6 +115,9 @@ class TracedCalls:
         if kind in self.not_one_graph:
             scope.note(*self.not_one_graph[kind])
             return self.not_one_graph[kind][0]
+        if prompt_kind is not None and defers_prompts() and (kind, prompt_kind) not in self.prompts_seen:
+            self.prompts_seen.add((kind, prompt_kind))
+            return Reason.WARM_UP
         added = self._add(names)
         if isinstance(added, Hit):
             return Found(names, added)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import sys
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from cgbackend.graphs.watch.op_state import stale_read, stale_read_in_whole
 from cgbackend.passes.probe import Unsupported
 from cgbackend.passes.trace import Kind, Trace, facts
 from cgbackend.program.whole import Whole
-from cgbackend.scope import collector, progress
+from cgbackend.scope import progress
 from cgbackend.traces.script import Script, write_script
 
 STEP = "L['step']"
@@ -65,8 +66,8 @@ class Record:
     changes: list[str]
     """The expressions of the Python objects that a call changes, other than by appending."""
     appends: list[str]
-    files: list[str]
-    """The source files of the traced functions."""
+    sources: list[str]
+    """For the traced functions: the names of their modules, or the paths of the files that are no module's."""
     unguarded: Script | str | None
     """For `cache_dir`: reads what the trace took without a check, or says why nothing can."""
 
@@ -97,18 +98,18 @@ class Record:
         return any(a.kind in (Kind.DECLARED, Kind.UNDECLARED) and not (a.info and a.info.plain) for a in about)
 
 
-def make_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any]) -> Record:
+def make_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any], to_save: bool) -> Record:
     """The caller holds the compile lock. Raises as `_torch.trace` does."""
-    with progress.doing("Tracing the model"), collector.paused():
+    with progress.doing("Tracing the model"):
         record = None
         while record is None:
             with frontend.settings():
-                record = _try_to_record(frontend, code, names)
+                record = _try_to_record(frontend, code, names, to_save)
     scope.count("traces")
     return record
 
 
-def _try_to_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any]) -> Record | None:
+def _try_to_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any], to_save: bool) -> Record | None:
     def backend(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | Whole | None:
         try:
             trace = frontend.lower(gm, example_inputs)
@@ -126,7 +127,6 @@ def _try_to_record(frontend: Frontend, code: types.CodeType, names: dict[str, An
     # A trace that appends to a list assumes the list's length, and so would serve one call only.
     lists = {text: value for text, value in tracing.changed.items() if _torch.is_list(value) and STEP not in text}
     blind = _without_reading(lists, tracing, code, names, backend) if lists else None
-    to_save = frontend.config.cache_dir is not None
     return _record(tracing, [], to_save) if blind is None else _record(blind, list(lists), to_save)
 
 
@@ -167,9 +167,16 @@ def _record(tracing: _torch.Tracing, lists: list[str], to_save: bool) -> Record:
         {name: value for name, value in (tracing.globals | tracing.unguarded.operands).items() if name in used},
         [text for text in tracing.changed if not _is_about_stand_ins(text)],
         lists,
-        sorted({code.co_filename for code in tracing.code}),
+        _sources({code.co_filename for code in tracing.code}),
         unguarded,
     )
+
+
+def _sources(paths: set[str]) -> list[str]:
+    """Some modules import whatever they are asked for, so only their `__dict__` is read."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    modules = {path: name for name, path in reversed(files.items()) if isinstance(path, str)}
+    return sorted(modules.get(path, path) for path in paths)
 
 
 def _unguarded_script(unguarded: _torch.Unguarded) -> Script | str:

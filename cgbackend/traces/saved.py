@@ -6,6 +6,7 @@ entry holds their descriptions. The trace is loaded only if this process's objec
 
 import dataclasses
 import re
+import sys
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,10 +19,12 @@ from cgbackend import _torch, scope
 from cgbackend.cache_dir.contents import Contents
 from cgbackend.cache_dir.describe import NotPortable, check_targets, describe, is_namespace
 from cgbackend.cache_dir.folder import Folder, describe_device, digest
+from cgbackend.cache_dir.root import find_root
 from cgbackend.ops import registry
 from cgbackend.ops.split import describe_split_op, split_op_key
 from cgbackend.passes.trace import Trace
-from cgbackend.traces import pickling
+from cgbackend.program import pickling
+from cgbackend.program.saved import level_for
 from cgbackend.traces.op_shapes import op_shapes
 from cgbackend.traces.record import Frontend, Record
 from cgbackend.traces.script import Script
@@ -44,11 +47,8 @@ class SavedTraces:
         self.frontend = frontend
         self.read: dict[Path, SavedTrace | None] = {}
 
-    def matching(self, names: dict[str, Any]) -> Iterator[Record]:
-        """The records that describe this call. Its sizes have still to be checked."""
-        folder = self._folder(names)
-        if folder is None:
-            return
+    def matching(self, folder: Folder, names: dict[str, Any]) -> Iterator[tuple[str, Record]]:
+        """The records that describe this call, with their entries' names. Its sizes have still to be checked."""
         for name in folder.names():
             path = folder.path / name
             try:
@@ -61,33 +61,31 @@ class SavedTraces:
                 scope.log.debug("%s does not fit: %r", path, error)
                 continue
             if record:
-                yield record
+                yield name, record
 
-    def save(self, record: Record, names: dict[str, Any]) -> None:
-        folder = self._folder(names)
-        if folder is None:
-            return
+    def save(self, folder: Folder, record: Record, names: dict[str, Any]) -> None:
+        level = level_for(folder.root)
         try:
             entry = _entry(record, names)
             contents = pickling.dumps(entry)
         except NotPortable as error:
-            scope.log.warning("A trace is not saved to cache_dir, since it depends on %s", error)
+            scope.log.log(level, "A trace is not saved to cache_dir, since it depends on %s", error)
         except Exception:
-            scope.log.warning(
-                "A trace is not saved to cache_dir, since it cannot be described or pickled", exc_info=True
+            scope.log.log(
+                level, "A trace is not saved to cache_dir, since it cannot be described or pickled", exc_info=True
             )
         else:
             # Dynamo numbers some globals by how much it has traced before.
             texts = re.sub(r"___\d+", "", repr([(s.values, s.layouts) for s in (record.step, record.model)]))
             folder.write(digest((entry.fingerprint, entry.unguarded, entry.op_shapes, texts))[:32], contents)
 
-    def _folder(self, names: dict[str, Any]) -> Folder | None:
+    def folder(self, names: dict[str, Any]) -> Folder | None:
         config = self.frontend.config
-        if config.cache_dir is None:
+        if (root := find_root(config.cache_dir)) is None:
             return None
         ops = sorted((name, i.support, i.filler_safe, i.collective) for name, i in registry.OPS.items())
         key = config.shared(), ops, _torch.dynamo_settings(), self.frontend.identity(names["model"])
-        return Folder(config.cache_dir, "traces", key)
+        return Folder(root, "traces", key)
 
 
 def _entry(record: Record, names: dict[str, Any]) -> SavedTrace:
@@ -142,7 +140,7 @@ def _fixed_part(tensor: Tensor, layout: _torch.Layout) -> Any:
 
 def _fingerprint(record: Record, names: dict[str, Any]) -> tuple[str, list[str]]:
     """A digest of all that the trace depends on, as it is now, and the keys of the split ops among that."""
-    found: list[Any] = [_file_digest(path) for path in record.files]
+    found: list[Any] = list(map(_source_digest, record.sources))
     found += [describe(value) for name, value in record.globals.items() if not name.startswith("__builtins")]
     describer = _Describer()
     for script in (record.step, record.model):
@@ -189,5 +187,6 @@ class _Describer:
         return declaration, describe(registry.SPLIT_OPS[key].like)
 
 
-def _file_digest(path: str) -> str | None:
+def _source_digest(source: str) -> str | None:
+    path = getattr(sys.modules.get(source), "__file__", None) or source
     return digest(Path(path).read_bytes()) if Path(path).is_file() else None

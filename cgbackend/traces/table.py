@@ -14,8 +14,9 @@ from cgbackend import _torch, scope
 from cgbackend.passes.trace import short_name
 from cgbackend.program.schedule import picker
 from cgbackend.program.whole import Whole
-from cgbackend.scope import signals, strict
+from cgbackend.scope import collector, signals, strict
 from cgbackend.scope.reasons import Reason
+from cgbackend.traces.budget import Budget
 from cgbackend.traces.record import Frontend, Record, make_record
 from cgbackend.traces.saved import SavedTraces
 from cgbackend.traces.script import Script
@@ -156,6 +157,7 @@ class Table:
         self.traces: list[Traced] = []
         self.recent = functools.lru_cache(_MAX_KEYS)(lambda key: _Recent())
         self.saved = SavedTraces(frontend)
+        self.budget = Budget()
 
     def find(self, names: Names, key: Hashable = None, checked: dict[Traced, Any] | None = None) -> Hit | None:
         """The trace that last served `key` is tried first.
@@ -166,10 +168,12 @@ class Table:
         recent = self.recent(key)
         tried = recent.traced  # another thread may replace it
         if tried is not None and (hit := _match(tried, names, checked)):
+            self.budget.earn()
             return hit
         for traced in self.traces:
             if traced is not tried and (hit := _match(traced, names, checked)):
                 recent.traced = traced
+                self.budget.earn()
                 return hit
         return None
 
@@ -179,6 +183,7 @@ class Table:
         return None if step is None or model is None else _hit(traced, step + model)
 
     @signals.passing_on_errors
+    @scope.preparing()
     def add(self, names: Names, key: Hashable = None) -> Hit | Reason:
         """After a miss: load the trace or make it. Returns the reason if the call must do without one.
 
@@ -186,7 +191,7 @@ class Table:
         """
         if setting := _torch.why_not_trace():
             return _noted(Reason.COMPILER_OFF, setting)
-        with _torch.compile_lock():
+        with _torch.compile_lock(), collector.paused():
             if hit := self.find(names, key):  # another thread has just added it
                 return hit
             spoiled = [traced for traced in self.traces if traced.is_spoiled(names)]
@@ -194,17 +199,27 @@ class Table:
                 return _noted(Reason.SELF_CHANGING, ", ".join(map(short_name, spoiled[-1].record.model_changes[:3])))
             if len(self.traces) >= self.frontend.limit:
                 return _noted(Reason.TOO_MANY_TRACES, f"the limit is {self.frontend.limit}")
-            for record in self.saved.matching(names):
-                if hit := self._keep(record, names, key):
+            if not self._can_afford(names):
+                return _noted(Reason.KEEPS_CHANGING, self._why_none_fits(names))
+            folder = self.saved.folder(names)
+            for name, record in self.saved.matching(folder, names) if folder else ():
+                if folder and (hit := self._keep(record, names, key)):
+                    folder.touch(name)
                     return hit
             strict.refuse_preparing("trace the model", lambda: self._why_none_fits(names))
             try:
-                record = make_record(self.frontend, self.code, names)
+                record = make_record(self.frontend, self.code, names, to_save=folder is not None)
             except _torch.UnknownGuard as unknown:
                 return _noted(Reason.UNCHECKABLE, str(unknown))
-            if hit := self._keep(record, names, key):
-                self.saved.save(record, names)
+            if (hit := self._keep(record, names, key)) and folder:
+                self.saved.save(folder, record, names)
             return hit or _noted(Reason.UNCHECKABLE, "they do not hold for the call that was traced")
+
+    def _can_afford(self, names: Names) -> bool:
+        """A trace for a new kind of call is free. One that replaces another, since the model has changed, is not."""
+        if scope.is_warming_up() or scope.current().strict:
+            return True
+        return all(traced.step.match(names) is None for traced in self.traces) or self.budget.spend()
 
     def _why_none_fits(self, names: Names) -> str:
         if not self.traces:

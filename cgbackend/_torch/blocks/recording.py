@@ -135,9 +135,7 @@ class Recording:
                 return
             operands.append(vars(callee).get("obj", callee))  # the receiver of a method
             is_about_tensors = has_added_ops or _is_of_torch(callee)
-        elif name.endswith(_BLIND) and instruction.argval != "__dict__":
-            return
-        elif name == "IS_OP" and any(type(each) is variables.ConstantVariable for each in operands):
+        elif (name.endswith(_BLIND) and instruction.argval != "__dict__") or (name == "IS_OP" and any(type(each) is variables.ConstantVariable for each in operands)):
             return
         else:
             is_about_tensors = has_added_ops

@@ -5,6 +5,7 @@ token inside its graph, and on CUDA the host runs ahead of the device. What it d
 """
 
 import collections
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,10 +21,10 @@ from transformers import (
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from cgbackend import _torch
-from cgbackend.integrations.transformers import user_code
+from cgbackend.integrations.transformers import greedy, user_code
 from cgbackend.integrations.transformers.static_cache.decoder import StaticDecoder
-from cgbackend.integrations.transformers.static_cache.traced_code import LoopState, accept
+from cgbackend.integrations.transformers.static_cache.traced_code import marked
+from cgbackend.kernels.choice import Rows, accept, choose_greedily
 from cgbackend.traces.calls import Found
 
 RUN_AHEAD = 8
@@ -84,7 +85,7 @@ def _are_all(items: Any, *kinds: type) -> bool:
 class _Loop:
     """One call's steps. Step 0 is the prompt's."""
 
-    rows: LoopState
+    rows: Rows
 
     def __init__(
         self, static: StaticDecoder, input_ids: Tensor, processors: Any, settings: Any, model_kwargs: dict[str, Any]
@@ -100,6 +101,7 @@ class _Loop:
         }
         only_lengths = _are_all(processors, MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor)
         self.chooses_in_graph = only_lengths and not settings.do_sample and not self.recorded
+        self.greedy: greedy.GreedySteps | None = None
         self.reports: list[Tensor] = []
         """What `accept` returned for each step."""
 
@@ -128,14 +130,21 @@ class _Loop:
                 if step is None:
                     reports.append(self._choose(self._take(self.model(**inputs))))
                 else:
-                    result = static.run(step, 1)
-                    reports.append(result if self.chooses_in_graph else self._choose(result.logits))
+                    reports.append(self._run(step))
         finally:
             if stop.wait() and stop.count < len(reports):
                 static.take_back(len(reports) - stop.count)
                 del reports[stop.count :]
                 stop.undo_random_draws()
         return torch.cat([self.prompt, torch.stack(reports)[:, 0].T], dim=1)
+
+    def _run(self, step: Found) -> Tensor:
+        if self.greedy is None or self.greedy.traced is not step.traced:
+            is_joined = self.chooses_in_graph and greedy.can_join(step.traced)
+            self.greedy = greedy.GreedySteps(step, self.rows) if is_joined else None
+        if self.greedy is None:
+            return self._choose(self.static.run(step.run, 1).logits)
+        return self.static.run(functools.partial(self.greedy.run, step), 1)
 
     def _take(self, outputs: Any, steps: int = 1) -> Any:
         """Bring `model_kwargs` past the steps that ended with these outputs. Returns the logits."""
@@ -157,16 +166,13 @@ class _Loop:
         """A step that reads its token and position from the rows, if no other input changes from step to step."""
         steps, rows = self.steps, self.rows
         in_place = {steps.ids_name: rows.tokens, steps.positions_name: rows.positions}
-        in_place = {name: value for name, value in in_place.items() if value is not None}
+        in_place = {name: marked(name, value) for name, value in in_place.items() if value is not None}
         known = {*in_place, steps.mask_name, "attention_mask", "token_type_ids"}
         if any(isinstance(value, Tensor) and name not in known for name, value in inputs.items()):
             return None
-        inputs = inputs | in_place
-        if self.chooses_in_graph:
-            return self.static.prepare(steps.greedy, (rows,), inputs, 1)
-        return self.static.prepare(steps.run, (), inputs, 1)
+        return self.static.prepare(inputs | in_place, 1)
 
-    def _make_rows(self, positions: Tensor | None) -> LoopState:
+    def _make_rows(self, positions: Tensor | None) -> Rows:
         prompt, settings = self.prompt, self.settings
         eos, pad = settings._eos_token_tensor, settings._pad_token_tensor
         eos = prompt.new_zeros(0, dtype=torch.long) if eos is None else eos.flatten().to(prompt.device)
@@ -177,16 +183,16 @@ class _Loop:
             "unfinished": prompt.new_ones(prompt.shape[0], dtype=torch.bool),
             "eos": torch.nn.functional.pad(eos, (0, max(EOS_SLOTS - len(eos), 0)), value=-1),
             "pad": prompt.new_zeros((), dtype=torch.long) if pad is None else pad.to(prompt.device),
-            "too_short": prompt.new_full((), shortest - prompt.shape[1] - 1, dtype=torch.long),
+            "too_short": prompt.new_full((), shortest - prompt.shape[1], dtype=torch.long),
         }
         for name, value in values.items():
             if value is not None and self.chooses_in_graph:
-                values[name] = value = self.static.take_memory().hold(name, value)
-            if value is not None and value.ndim > 1:
-                _torch.mark_dynamic(value, value.ndim - 2)  # the batch
-        return LoopState(**values)
+                values[name] = self.static.take_memory().hold(name, value)
+        return Rows(**values)
 
     def _choose(self, logits: Tensor) -> Tensor:
+        if self.chooses_in_graph:
+            return choose_greedily(logits[:, -1:].to(self.prompt.device), *self.rows)
         logits = scores = logits[:, -1].to(copy=True, dtype=torch.float32, device=self.prompt.device)
         for processor in self.processors:
             scores = processor(self.input_ids, scores)

@@ -12,15 +12,17 @@ from typing import Any
 
 import torch
 
-from cgbackend import scope
+from cgbackend import background, scope
+from cgbackend.cache_dir.root import find_root
 from cgbackend.config import DEFAULT_MODE
 from cgbackend.dispatch.rules import FULL, MODES
 from cgbackend.integrations.transformers import decode_loop, user_code
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.integrations.transformers.static_cache.decoder import StaticDecoder
 from cgbackend.integrations.transformers.static_cache.exchange import LONGEST_STEP
-from cgbackend.integrations.transformers.static_cache.suitability import Refusal
-from cgbackend.integrations.transformers.static_cache.traced_code import has_media, marked, token_count
+from cgbackend.integrations.transformers.static_cache.suitability import NEVER_TRACED, Refusal
+from cgbackend.integrations.transformers.static_cache.traced_code import has_history, has_media, marked, token_count
+from cgbackend.kernels.cpu import library
 from cgbackend.scope import strict
 from cgbackend.scope.reasons import Reason
 
@@ -33,6 +35,9 @@ def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any
     if outer is not None and getattr(kwargs.get("generation_config"), "is_assistant", False):
         with outer.draft_by(enabled).entered():
             return own(*args, **kwargs)
+    if outer is None:
+        background.collect()
+    user_code.drop_repeated_hooks(enabled.model)
     is_awaited = outer is not None and outer.enabled is enabled and not outer.is_taken  # as warm_up() makes its calls
     generation = outer if outer is not None and is_awaited else Generation(enabled)
     generation.is_taken = True
@@ -43,6 +48,8 @@ def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any
                 decode_loop.decode, generation.static, "position_ids" in kwargs
             )
     with contextlib.closing(generation), generation.entered():
+        if not enabled.traced.table.traces and enabled.model.device.type == "cpu":
+            library.order(find_root(enabled.config.cache_dir))  # it is built while the model is traced
         return own(*args, **kwargs)
 
 
@@ -110,14 +117,14 @@ class Generation:
             static.follow(kwargs)
         count = 0 if args else token_count(kwargs, steps.ids_name)
         is_short = 0 < count <= self.longest_step and (not is_first or static.can_start_with(kwargs))
-        if is_short and (step := static.prepare(steps.run, (), kwargs, count)):
+        if is_short and (step := static.prepare(kwargs, count)):
             try:
-                return static.run(step, count)
+                return static.run(step.run, count)
             except BaseException:
                 static.leave()  # the step may have stopped halfway, and the caller may go on
                 raise
-        if not is_first and static.refusal and static.refusal[0] == Reason.SELF_CHANGING:
-            return self.enabled.traced.run_untraced(own, args, kwargs, Reason.SELF_CHANGING)
+        if not is_first and static.refusal and static.refusal[0] in NEVER_TRACED:
+            return self.enabled.traced.run_untraced(own, args, kwargs, Reason(static.refusal[0]))
         if not is_first:
             self._count(static.refusal or self._refuse_length(kwargs, count))
         inputs = {name: marked(name, value) for name, value in kwargs.items()}
@@ -132,7 +139,9 @@ class Generation:
         return outputs
 
     def run_prompt(self, own: Method, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
-        return self.enabled.traced(own, args, inputs, self.static.checked, is_prompt=True)
+        cache = self.static.cache()
+        kind = "a later turn" if cache is not None and has_history(cache) else "a first turn"
+        return self.enabled.traced(own, args, inputs, self.static.checked, kind)
 
     def _refuse_length(self, kwargs: dict[str, Any], count: int) -> Refusal | None:
         """Later chunks of a prompt, and a second cache's prompt, are long by nature."""

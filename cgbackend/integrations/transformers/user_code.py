@@ -1,5 +1,6 @@
 """Whether user code can run between the steps of a generate() call, or in what we stand in for."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ _BETWEEN_STEPS = (
     "_beam_search",
     "_assisted_decoding",
 )
+_SETS_REQUIRES_GRAD = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
 _PLAIN_DATA = ("builtins", "torch", "transformers", "numpy")
 
 
@@ -53,6 +55,19 @@ def runs_between_steps(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, A
         elif name in ("streamer", "custom_generate", "assistant_early_exit") or not _is_plain_data(value):
             return True
     return False
+
+
+def drop_repeated_hooks(model: Any) -> None:
+    """Turning gradient checkpointing on adds a hook to the embeddings, and turning it off leaves the hook there.
+
+    A trainer does both around each rollout, so that no two would find the same model. The hook only sets a flag on its
+    output, so one that directly follows its like does nothing.
+    """
+    for handle in getattr(model, "_require_grads_hooks", ()):
+        hooks = handle.hooks_dict_ref() or {}
+        for (_, first), (number, second) in itertools.pairwise(list(hooks.items())):
+            if all(getattr(hook, "__qualname__", None) == _SETS_REQUIRES_GRAD for hook in (first, second)):
+                hooks.pop(number, None)
 
 
 def patched_method(kind: type) -> str | None:

@@ -60,10 +60,8 @@ class StaticDecoder:
         """The ordinary one."""
         return None if self.exchange is None else self.exchange.cache()
 
-    def prepare(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], count: int
-    ) -> Found | None:
-        """A step of `count` tokens by one of `Steps`' methods. `kwargs` are its inputs on the ordinary cache."""
+    def prepare(self, kwargs: dict[str, Any], count: int) -> Found | None:
+        """A step of `count` tokens. `kwargs` are its inputs on the ordinary cache."""
         exchange, cache = self.exchange, kwargs.get(self.cache_name)
         if exchange is None or cache is None or cache is not exchange.cache() or self.refusal:
             return None
@@ -71,7 +69,7 @@ class StaticDecoder:
         inputs = self._inputs(exchange, kwargs, count)
         if inputs is None:
             return None
-        found = self._traced(count).find(function, (self.cache_name, *args), inputs, self.checked)
+        found = self._traced(count).find(self.enabled.steps.run, (self.cache_name,), inputs, self.checked)
         if exchange.static is None:
             self.refusal = Reason.CACHE_SHAPE_SEEN, "the step reaches its cache other than through its arguments"
         elif isinstance(found, Reason):
@@ -79,7 +77,7 @@ class StaticDecoder:
         elif found.traced is not self._approved:
             self.refusal = self.enabled.trials.refuse(found.traced.record, exchange, kwargs, inputs, count)
             if exchange.static is None and not self.refusal:  # a trial copies the cache, which makes it leave
-                return self.prepare(function, args, kwargs, count)
+                return self.prepare(kwargs, count)
             self._approved = found.traced
             self.can_run_ahead = not self.refusal and suitability.can_run_ahead(found.traced.record, exchange)
         if self.refusal or isinstance(found, Reason):
@@ -93,11 +91,12 @@ class StaticDecoder:
         found = self._traced(1).find_again(last, self.checked) if self.exchange.has_room(1) else None
         return found if found is not None and found.traced is self._approved else None
 
-    def run(self, step: Found, count: int) -> Any:
+    def run(self, step: Callable[[], Any], count: int) -> Any:
+        """`step` runs what `prepare` has found."""
         exchange = self.exchange
         assert exchange is not None
         adapters, static = exchange.adapters, exchange.static
-        outputs = step.run()
+        outputs = step()
         exchange.layout.length += count
         if exchange.static is None:  # another thread has looked at the cache meanwhile, and got it without this step
             exchange.give_back(adapters)

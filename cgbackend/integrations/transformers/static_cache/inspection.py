@@ -4,9 +4,10 @@ transformers' code is written with static caches in mind. Other code is not, so 
 """
 
 import contextlib
+import dataclasses
 import enum
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from cgbackend.dropin.graph import DropInFrontend
 from cgbackend.integrations.transformers.static_cache.empty_slots import find_leak
 from cgbackend.integrations.transformers.static_cache.exchange import DecodeCache, halves
 from cgbackend.integrations.transformers.static_cache.layers import StaticKeys
+from cgbackend.passes.lower import lower
 from cgbackend.passes.trace import Trace, describe, facts
 from cgbackend.scope import sources
 
@@ -39,6 +41,8 @@ class Findings:
     """The module and line of each use of the cache or a mask by code from outside transformers."""
     is_proven: bool = True
     """False if that code asks of the cache or a mask what the graph does not show, such as its type."""
+    logits: int | None = None
+    """The position of the result's logits among the trace's outputs."""
 
 
 class Author(enum.Enum):
@@ -62,16 +66,31 @@ class InspectingFrontend(DropInFrontend):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.watch = _torch.Watch(_author_of)
+        self.squeezes = False
+        """The model needs a trace of its own for one row."""
 
-    def settings(self) -> contextlib.AbstractContextManager[Any]:
-        return self.watch.watching()
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        with self.watch.watching(), _torch.sizes_may_be_one(not self.squeezes):
+            yield
 
-    def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace:
-        trace = super().lower(gm, example_inputs)
+    def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | None:
+        if not self.squeezes and not self._serves_any_batch(gm):
+            self.squeezes = True
+            return None
+        trace = lower(gm, example_inputs, self.config.splitting_ops)
         for value in self.watch.arguments["step"][1].values():
             if isinstance(value, Cache) and isinstance(halves(value)[0], DecodeCache):
-                trace.findings = _inspect(self.watch, _Static(value, self.watch), gm.graph, trace, example_inputs)
+                findings = _inspect(self.watch, _Static(value, self.watch), gm.graph, trace, example_inputs)
+                logits = self.watch.position_in_result("logits", gm.graph)
+                trace.findings = dataclasses.replace(findings, logits=logits)
         return trace
+
+    def _serves_any_batch(self, gm: fx.GraphModule) -> bool:
+        """One trace serves a single row as well as many. Every other size of 1 has a trace of its own."""
+        if any(map(_torch.squeezes_varying_axis, gm.graph.nodes)):
+            return not _torch.guard_on_length_one(gm)
+        return not _torch.guard_on_length_one(gm, but_for_batch=True)
 
 
 class _Static:

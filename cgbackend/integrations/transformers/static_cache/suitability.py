@@ -24,6 +24,8 @@ from cgbackend.traces.record import Record
 Refusal = tuple[str, str]
 """A reason, and its particulars."""
 
+NEVER_TRACED = (Reason.SELF_CHANGING, Reason.KEEPS_CHANGING)
+"""After one of these, the rest of a call is plain eager."""
 _STATE_ELSEWHERE = Reason.STATIC_CACHE_UNTRIED, "it keeps state outside its cache"
 
 
@@ -59,7 +61,7 @@ def refuse_step(config: Any, inputs: dict[str, Any], mask: Any, length_after: in
 def refuse_untraced(reason: Reason) -> Refusal:
     """For a step that has no trace on the static cache, for this reason."""
     detail = scope.detail(reason)
-    on_any_cache = reason in (Reason.COMPILER_OFF, Reason.SELF_CHANGING)
+    on_any_cache = reason in (Reason.COMPILER_OFF, *NEVER_TRACED)
     return (reason, detail) if on_any_cache else (Reason.STATIC_CACHE_UNTRACED, detail or reason)
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
 from cgbackend import _torch
-from cgbackend.integrations.transformers.static_cache.exchange import halves
+from cgbackend.integrations.transformers.static_cache.exchange import LentCache, halves
 from cgbackend.integrations.transformers.static_cache.layers import StaticKeys, has_keys
 
 TOKEN_AXES = {"input_ids": (0, 1), "inputs_embeds": (0, 1), "position_ids": (-2, -1), "token_type_ids": (0, 1)}
@@ -20,32 +19,6 @@ MOST_GATHERED = {"cpu": 2**22, "cuda": 2**29}
 
 _Swap = tuple[Any, str, Any, Any]
 """An object, the name of its attribute, the attribute's value, and its value during a step."""
-
-
-@dataclass
-class LoopState:
-    """What a decode loop knows of each sequence. The tensors are written in place."""
-
-    tokens: Tensor
-    """[batch, 1]: the next step's input."""
-    positions: Tensor | None
-    unfinished: Tensor
-    eos: Tensor
-    pad: Tensor
-    too_short: Tensor
-    """For this many more steps, `Steps.greedy` may not choose an eos token."""
-
-
-def accept(rows: LoopState, chosen: Tensor) -> Tensor:
-    """Make `chosen` the next input. Returns [2, batch]: each row's token, and whether the row goes on."""
-    # A step that runs ahead of the last row's end is not given the pad token, which may be outside the vocabulary.
-    tokens = torch.where(rows.unfinished | ~rows.unfinished.any(), chosen, rows.pad)
-    unfinished = rows.unfinished & (tokens[:, None] != rows.eos).all(-1)
-    rows.tokens.copy_(tokens[:, None])
-    rows.unfinished.copy_(unfinished)
-    if rows.positions is not None:
-        rows.positions.add_(1)
-    return torch.stack([tokens, unfinished.long()])
 
 
 class Steps:
@@ -90,17 +63,6 @@ class Steps:
         attention[0].cumulative_length.add_(tokens)
         return outputs
 
-    def greedy(self, cache_name: str, rows: LoopState, /, **inputs: Any) -> Tensor:
-        """A step, the choice of its token and the stop check."""
-        inputs[self.ids_name] = rows.tokens
-        if rows.positions is not None:
-            inputs[self.positions_name] = rows.positions
-        logits = _rounded(self.run(cache_name, **inputs).logits[:, -1])
-        is_eos = (torch.arange(logits.shape[1], device=logits.device)[:, None] == rows.eos).any(-1)
-        chosen = logits.masked_fill(is_eos & (rows.too_short > 0), -torch.inf).argmax(-1)
-        rows.too_short.sub_(1)
-        return accept(rows, chosen)
-
     def _swaps(self, keys: Tensor, inputs: dict[str, Any]) -> list[_Swap]:
         """Implementations that no graph can hold, each with one of transformers' own that gives the same values."""
         swaps: list[_Swap] = []
@@ -108,9 +70,12 @@ class Steps:
             if config._attn_implementation == "flex_attention":  # it compiles its mask apart, in every step
                 swaps.append((config, "_attn_implementation_internal", "flex_attention", "eager"))
         if self.experts and self._should_gather_experts(keys, inputs):
+            stand_in = None  # layers share it, or each would differ from the others
             for module in self.experts:
                 if module.config._experts_implementation in ("auto", "grouped_mm"):
-                    swaps.append((module, "config", module.config, _WithBatchedExperts(module.config)))
+                    if stand_in is None or stand_in._config is not module.config:
+                        stand_in = _WithBatchedExperts(module.config)
+                    swaps.append((module, "config", module.config, stand_in))
         return swaps
 
     def _should_gather_experts(self, keys: Tensor, inputs: dict[str, Any]) -> bool:
@@ -167,11 +132,10 @@ class _WithBatchedExperts:
         return getattr(self._config, name)
 
 
-def _rounded(logits: Tensor) -> Tensor:
-    """Inductor skips the rounding to 16 bits inside a fused kernel, which would break ties that eager keeps."""
-    if logits.element_size() != 2:
-        return logits.float()
-    return logits.view(torch.int16).bitwise_or(0).view(logits.dtype).float()
+def has_history(cache: Any) -> bool:
+    """Without a look at the layers of a cache that is lent, which would bring its tensors back."""
+    half = halves(cache)[0]
+    return isinstance(half, LentCache) or any(has_keys(layer) for layer in getattr(half, "layers", ()))
 
 
 def has_media(inputs: dict[str, Any]) -> bool:
@@ -199,6 +163,8 @@ def marked(name: str, value: Any) -> Any:
 
 def _mark(tensor: Tensor | None, axes: tuple[int, ...]) -> Tensor | None:
     if tensor is not None and tensor.ndim > max(axes):
-        for axis in axes:
-            _torch.mark_dynamic(tensor, axis % tensor.ndim)
+        batch = 0 if 0 in axes else tensor.ndim - 2
+        for axis in (axis % tensor.ndim for axis in axes):
+            is_single = axis != batch and tensor.shape[axis] == 1
+            (_torch.mark_static if is_single else _torch.mark_dynamic)(tensor, axis)
     return tensor

@@ -1,0 +1,91 @@
+"""Join the greedy choice of the next token to a step's graph. The model's trace is the one that all other calls use."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from cgbackend import _torch
+from cgbackend.dropin.graph import DropIn
+from cgbackend.kernels.choice import Rows, choose_greedily
+from cgbackend.ops import registry
+from cgbackend.passes.shapes import Spec
+from cgbackend.passes.trace import Facts, Input, Kind, Trace, facts
+from cgbackend.traces.calls import Found
+from cgbackend.traces.table import Traced
+
+_WRITTEN = ("tokens", "positions", "unfinished", "too_short")
+_GRAPHS: weakref.WeakKeyDictionary[Traced, dict[Any, DropIn]] = weakref.WeakKeyDictionary()
+
+
+class GreedySteps:
+    """One call's steps on one trace."""
+
+    def __init__(self, found: Found, rows: Rows) -> None:
+        self.traced, record = found.traced, found.traced.record
+        self.needs_finish = bool(record.changes or record.appends)
+        given = {
+            name: _position_of(tensor, found.hit.args) for name, tensor in rows._asdict().items() if tensor is not None
+        }
+        self.more_args = [getattr(rows, name) for name, position in given.items() if position is None]
+        key = *given.items(), len(rows.eos), None if rows.positions is None else rows.positions.shape[:-2]
+        graphs, plain = _GRAPHS.setdefault(found.traced, {}), found.traced.graph
+        if key not in graphs:
+            joined = _with_choice(plain.trace, rows, given, self.needs_finish)
+            graphs.setdefault(key, DropIn(joined, plain.config, plain.executor.name))
+        self.graph = graphs[key]
+
+    def run(self, found: Found) -> Tensor:
+        """Returns what `accept` does."""
+        *outputs, report = self.graph(*found.hit.args, *self.more_args)
+        if self.needs_finish:
+            found.hit.result(found.names, outputs)
+        return report
+
+
+def can_join(traced: Traced) -> bool:
+    trace: Any = traced.record.graph
+    logits = None if trace.findings.logits is None else trace.outputs[trace.findings.logits]
+    spec = facts(logits).spec if isinstance(logits, fx.Node) else None
+    return spec is not None and len(spec.shape) == 3 and spec.device == trace.device
+
+
+def _position_of(tensor: Tensor, args: Sequence[Any]) -> int | None:
+    """The model reads its tokens, and maybe its positions, from the very memory that the choice writes."""
+    return next((i for i, arg in enumerate(args) if isinstance(arg, Tensor) and arg.is_set_to(tensor)), None)
+
+
+def _with_choice(trace: Trace, rows: Rows, given: dict[str, int | None], keeps_outputs: bool) -> Trace:
+    """`given` has the position among the trace's inputs of each tensor of the rows. The others become further inputs."""
+    trace = trace.copy()
+    logits = trace.outputs[trace.findings.logits]
+    batch, nodes = facts(logits).spec.shape[0], {}  # type: ignore[union-attr]
+    for name, position in given.items():
+        if position is None:
+            with trace.graph.inserting_after(trace.inputs[-1].node):
+                node = trace.graph.placeholder(name)
+            node.meta["facts"] = Facts(node, _spec(name, getattr(rows, name), batch))
+            trace.inputs.append(Input(node, name, static=True))
+        nodes[name] = trace.inputs[-1 if position is None else position].node
+    report = trace.graph.call_function(choose_greedily, (logits, *map(nodes.get, Rows._fields)))
+    report.meta["facts"] = Facts(
+        root=report,
+        spec=Spec((2, batch), (batch, 1), torch.long, trace.device),
+        kind=Kind.DECLARED,
+        writes=tuple(nodes[name] for name in _WRITTEN if name in nodes),
+        info=registry.OPS[_torch.op_name(choose_greedily)],
+    )
+    trace.outputs = [*(trace.outputs if keeps_outputs else ()), report]
+    return trace
+
+
+def _spec(name: str, tensor: Tensor, batch: Any) -> Spec:
+    shape = list(tensor.shape)
+    if name in ("tokens", "positions", "unfinished"):
+        shape[max(tensor.ndim - 2, 0)] = batch
+    strides = [1] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        strides[axis] = strides[axis + 1] * shape[axis + 1]
+    return Spec(tuple(shape), tuple(strides), tensor.dtype, tensor.device)
