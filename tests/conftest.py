@@ -1,18 +1,23 @@
 import gc
 import logging
+import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import cgbackend
+from cgbackend import background
 from cgbackend.engines.cpu import CPUEngine
 from cgbackend.scope.reasons import Reason
+from cgbackend.traces import calls
 from tests import simgpu
 from tests.sharing import share_traces
 
 # pytest gives handlers to loggers that do not propagate, and torch takes a handler here as a request for costly traces.
 logging.getLogger("torch.__trace").propagate = True
+
+os.environ["CGBACKEND_CACHE_DIR"] = "off"  # for the processes that tests start, too
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
@@ -37,6 +42,22 @@ def shared_traces(request, monkeypatch, tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     run = base.parent if hasattr(request.config, "workerinput") else base  # each of xdist's workers has a subfolder
     share_traces(monkeypatch, run / "traces" / request.module.__name__)
+
+
+@pytest.fixture
+def as_installed(monkeypatch, tmp_path):
+    """What a user gets: compiling in the background, first prompts run eagerly, and a default folder, returned here."""
+    monkeypatch.setenv("CGBACKEND_CACHE_DIR", str(tmp_path / "default"))
+    yield tmp_path / "default"
+    cgbackend.reset()  # which withdraws the compiler's jobs
+
+
+@pytest.fixture(autouse=True)
+def without_delay(request, monkeypatch):
+    """Other tests are of the final code, and would end before it arrives. So their first call traces and compiles."""
+    if "as_installed" not in request.fixturenames:
+        monkeypatch.setattr(background, "must_wait", lambda: True)
+        monkeypatch.setattr(calls, "defers_prompts", lambda: False)
 
 
 @pytest.fixture(autouse=True)

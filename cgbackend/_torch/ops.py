@@ -163,6 +163,17 @@ def fastest_call(op: OpOverload) -> Callable[..., Any]:
     return op._op
 
 
+@functools.cache
+def out_form(op: OpOverload) -> Callable[..., Any] | None:
+    """The same op, writing its one result into `out`. Only for those that take an `out` of any layout as it is."""
+    is_simple = torch.Tag.pointwise in op.tags or op_name(op) in ("aten::mean", "aten::cat")
+    wanted = [(argument.name, str(argument.type)) for argument in op._schema.arguments] + [("out", "Tensor")]
+    for other in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads() if is_simple):
+        if [(argument.name, str(argument.type)) for argument in other._schema.arguments] == wanted:
+            return other._op
+    return None
+
+
 def run_on_fakes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def fake(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)

@@ -55,7 +55,7 @@ class Config:
     verify: bool = False
     """Check replays against the uncaptured run."""
     cache_dir: str | None = None
-    """Where traces and compiled pieces are kept for other processes. None is the user's own folder, and "off" is none."""
+    """Where traces and compiled pieces are kept for other processes: None for the user's own folder, or "off"."""
     inductor_compile_config: tuple[tuple[str, Any], ...] = ()
     """Inductor's own options for the pieces, given as a dict."""
     max_graph_bytes: int | None = None

@@ -145,7 +145,7 @@ class DropInFrontend:
     def identity(self, model: Any) -> Any:
         return outline(model)
 
-    def settings(self) -> contextlib.AbstractContextManager[Any]:
+    def settings(self, step: Any) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
     def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | None:

@@ -22,6 +22,7 @@ from cgbackend.kernels.cpu import native
 from cgbackend.ops import registry
 
 _ALLOCATIONS = {"aten::empty", "aten::empty_like", "aten::new_empty", "aten::empty_strided", "aten::new_empty_strided"}
+_COPIES = {"aten::_to_copy", "aten::clone"}
 _VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes", "inductor::_reinterpret_tensor"}
 
 
@@ -159,6 +160,10 @@ class _Recorder(Guard):
             self.launches += info.bind(*self.held(outputs[: len(fresh)]), *self.held(args))
         elif not tensors_in(outputs):
             self.record(function, *args, **kwargs)
+        elif name in _COPIES and args[0].layout is torch.strided:
+            self.record(Tensor.copy_, outputs[0], args[0])
+        elif op.namespace == "aten" and (into := _torch.out_form(op)):
+            self.record(into, *args, **kwargs, out=outputs[0])
         else:
             collective = op.namespace in registry.COLLECTIVE_NAMESPACES
             self.record(_store, function, collective, outputs if len(outputs) > 1 else outputs[0], *args, **kwargs)

@@ -83,7 +83,7 @@ class RunnerFrontend:
     def identity(self, model: Any) -> Any:
         return outline(model[0]), [(column.name, column.declared) for column in self.staging.columns]
 
-    def settings(self) -> contextlib.AbstractContextManager[Any]:
+    def settings(self, step: Any) -> contextlib.AbstractContextManager[Any]:
         # A graph that assumed two rows or more would be wrong for one row that was padded.
         return _torch.sizes_may_be_one(not self.squeezes)
 

@@ -38,8 +38,8 @@ class Frontend(Protocol):
     def identity(self, model: Any) -> Any:
         """Plain data for whatever shapes a trace and is not among its checks. It also keeps models apart on disk."""
 
-    def settings(self) -> contextlib.AbstractContextManager[Any]:
-        """In force while Dynamo traces."""
+    def settings(self, step: Any) -> contextlib.AbstractContextManager[Any]:
+        """In force while Dynamo traces this step."""
 
     def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | None:
         """None if the graph has shown that the call must be traced again, under what `settings` now gives."""
@@ -103,7 +103,7 @@ def make_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any],
     with progress.doing("Tracing the model"):
         record = None
         while record is None:
-            with frontend.settings():
+            with frontend.settings(names["step"]):
                 record = _try_to_record(frontend, code, names, to_save)
     scope.count("traces")
     return record

@@ -135,12 +135,16 @@ class Recording:
                 return
             operands.append(vars(callee).get("obj", callee))  # the receiver of a method
             is_about_tensors = has_added_ops or _is_of_torch(callee)
-        elif (name.endswith(_BLIND) and instruction.argval != "__dict__") or (name == "IS_OP" and any(type(each) is variables.ConstantVariable for each in operands)):
+        elif (name.endswith(_BLIND) and instruction.argval != "__dict__") or (
+            name == "IS_OP" and any(type(each) is variables.ConstantVariable for each in operands)
+        ):
             return
         else:
             is_about_tensors = has_added_ops
-            if name.endswith(("_SUBSCR", "CONTAINS_OP")):  # only the key or the item counts, and not its container
-                operands = operands[:1] if name == "CONTAINS_OP" else operands[-1:]
+            if name.endswith("_SUBSCR"):  # only the key counts, and not its container
+                operands = operands[-1:]
+            elif name == "CONTAINS_OP":
+                operands = operands[:1]
         for variable in _with_members(operands):
             if not (is_about_tensors and type(variable) is variables.TensorVariable):
                 self.recognised[id(variable)] = variable

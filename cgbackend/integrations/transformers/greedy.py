@@ -58,7 +58,7 @@ def _position_of(tensor: Tensor, args: Sequence[Any]) -> int | None:
 
 
 def _with_choice(trace: Trace, rows: Rows, given: dict[str, int | None], keeps_outputs: bool) -> Trace:
-    """`given` has the position among the trace's inputs of each tensor of the rows. The others become further inputs."""
+    """`given` has the position of each of the rows' tensors among the inputs. Those without one are added."""
     trace = trace.copy()
     logits = trace.outputs[trace.findings.logits]
     batch, nodes = facts(logits).spec.shape[0], {}  # type: ignore[union-attr]

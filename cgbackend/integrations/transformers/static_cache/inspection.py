@@ -66,31 +66,33 @@ class InspectingFrontend(DropInFrontend):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.watch = _torch.Watch(_author_of)
+        self.has_any_batch = False
         self.squeezes = False
         """The model needs a trace of its own for one row."""
 
     @contextlib.contextmanager
-    def settings(self) -> Iterator[None]:
-        with self.watch.watching(), _torch.sizes_may_be_one(not self.squeezes):
+    def settings(self, step: Any) -> Iterator[None]:
+        """On a static cache, one trace serves a single row as well as many."""
+        self.has_any_batch = _static_cache_of(step) is not None and not self.squeezes
+        with self.watch.watching(), _torch.sizes_may_be_one(self.has_any_batch):
             yield
 
     def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | None:
-        if not self.squeezes and not self._serves_any_batch(gm):
-            self.squeezes = True
-            return None
+        if self.has_any_batch:
+            squeezes = any(map(_torch.squeezes_varying_axis, gm.graph.nodes))
+            if _torch.guard_on_length_one(gm, but_for_batch=not squeezes):
+                self.squeezes = True
+                return None  # the trace took an axis of length 1 for a longer one
         trace = lower(gm, example_inputs, self.config.splitting_ops)
-        for value in self.watch.arguments["step"][1].values():
-            if isinstance(value, Cache) and isinstance(halves(value)[0], DecodeCache):
-                findings = _inspect(self.watch, _Static(value, self.watch), gm.graph, trace, example_inputs)
-                logits = self.watch.position_in_result("logits", gm.graph)
-                trace.findings = dataclasses.replace(findings, logits=logits)
+        if (cache := _static_cache_of(self.watch.arguments["step"])) is not None:
+            findings = _inspect(self.watch, _Static(cache, self.watch), gm.graph, trace, example_inputs)
+            trace.findings = dataclasses.replace(findings, logits=self.watch.position_in_result("logits", gm.graph))
         return trace
 
-    def _serves_any_batch(self, gm: fx.GraphModule) -> bool:
-        """One trace serves a single row as well as many. Every other size of 1 has a trace of its own."""
-        if any(map(_torch.squeezes_varying_axis, gm.graph.nodes)):
-            return not _torch.guard_on_length_one(gm)
-        return not _torch.guard_on_length_one(gm, but_for_batch=True)
+
+def _static_cache_of(step: Any) -> Any:
+    caches = [value for value in step[1].values() if isinstance(value, Cache)]
+    return next((cache for cache in caches if isinstance(halves(cache)[0], DecodeCache)), None)
 
 
 class _Static:
