@@ -7,11 +7,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import cgbackend
-from cgbackend import background
 from cgbackend.engines.cpu import CPUEngine
 from cgbackend.scope.reasons import Reason
-from cgbackend.traces import calls
 from tests import simgpu
+from tests.helpers import prepare_at_once
 from tests.sharing import share_traces
 
 # pytest gives handlers to loggers that do not propagate, and torch takes a handler here as a request for costly traces.
@@ -54,10 +53,8 @@ def as_installed(monkeypatch, tmp_path):
 
 @pytest.fixture(autouse=True)
 def without_delay(request, monkeypatch):
-    """Other tests are of the final code, and would end before it arrives. So their first call traces and compiles."""
     if "as_installed" not in request.fixturenames:
-        monkeypatch.setattr(background, "must_wait", lambda: True)
-        monkeypatch.setattr(calls, "defers_prompts", lambda: False)
+        prepare_at_once(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,9 @@ from collections import Counter
 import torch
 
 import cgbackend
+from cgbackend import background
 from cgbackend.session import PROCESS
+from cgbackend.traces import calls
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 SMOL_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,6 +43,12 @@ def save_tiny_model(folder, **changes):
 def compiled(fn, dynamic=None, **options):
     """`fn` on our backend, without code generation unless asked."""
     return torch.compile(fn, backend="cgbackend", dynamic=dynamic, options={"compiler": "eager"} | options)
+
+
+def prepare_at_once(patch):
+    """Most tests are of the final code, and would end before it arrives. So their first call traces and compiles."""
+    patch.setattr(background, "must_wait", lambda: True)
+    patch.setattr(calls, "defers_prompts", lambda: False)
 
 
 def executors():

@@ -16,7 +16,7 @@ from tests.ranks import LOOPBACK_ONLY, free_port, torchrun
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-INSTALLED_APART = ("litgpt", "torchao")
+INSTALLED_APART = ("litgpt", "torchao", "trl")
 """A block that imports one of these stands alone. `.ci/run` installs each, and runs that block."""
 
 
@@ -38,7 +38,7 @@ def programs():
 
 
 @pytest.mark.parametrize(("program", "need"), list(programs()))
-def test_python_blocks(program, need, tmp_path, monkeypatch):
+def test_python_blocks(program, need, tmp_path, monkeypatch, as_installed):
     if need in INSTALLED_APART:
         pytest.importorskip(need)
     if need == "simgpu" and not simgpu.active():

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Collection, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,7 +92,7 @@ class _Compiler:
 
     def _give_up(self, cause: str) -> None:
         self.is_lost = True
-        self.signal(signal.SIGKILL)
+        self.signal(signal.SIGTERM)
         warnings.warn(
             f"cgbackend's compiler process {cause}. Results are right, but slower: what it had not compiled stays "
             "uncompiled, unless a call is made inside `with cgbackend.warming_up():`",
@@ -136,6 +137,7 @@ class _Compiler:
         self.let_go()
 
 
+_LOOKING_AHEAD = ContextVar("cgbackend_looking_ahead", default=False)
 _COMPILER = _Compiler()
 atexit.register(_COMPILER.leave)
 forking.in_child(_COMPILER.let_go)
@@ -144,7 +146,18 @@ forking.in_child(_COMPILER.let_go)
 def must_wait() -> bool:
     """Whether the current call needs its final code, and may not run what stands in for it."""
     now = scope.current()
-    return scope.is_warming_up() or now.strict or now.has_peers or os.name != "posix"
+    needs_final_code = scope.is_warming_up() or now.strict or now.has_peers
+    return (needs_final_code and not _LOOKING_AHEAD.get()) or os.name != "posix"
+
+
+@contextlib.contextmanager
+def looking_ahead() -> Iterator[None]:
+    """For a warm-up: code that is asked for in the block is only ordered, so that two processes share the work."""
+    token = _LOOKING_AHEAD.set(True)
+    try:
+        yield
+    finally:
+        _LOOKING_AHEAD.reset(token)
 
 
 def submit(request: bytes, saves: bool) -> Job:

@@ -58,7 +58,8 @@ def _end_after(parent: int, spool: Path, seconds: float, should_stop: threading.
     should_stop.set()
     time.sleep(seconds * (1 - LAST_START_SECONDS / MOST_SECONDS))
     shutil.rmtree(spool, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # the C++ compilers too
+    os.killpg(0, signal.SIGTERM)  # the C++ compilers too, which then remove what they had half written
+    os._exit(1)
 
 
 def main(spool: Path, parent: int, seconds: float) -> None:

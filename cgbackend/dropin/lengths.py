@@ -39,6 +39,14 @@ def prepare(graph: DropIn, args: Sequence[Any], extra_tokens: range, most_graphs
     return list(longer)
 
 
+def order_code(graph: DropIn, args: Sequence[Any]) -> None:
+    """Ask for the code of a prompt's pieces."""
+    sizes = graph.executor.read_sizes(args)
+    route = graph.plan_step(sizes, True, True).routes[0]
+    with graph.without_autograd():
+        graph.executor.variants.get(route.mode, route.whole, args).program.functions(sizes, route.padded or sizes)
+
+
 def _longer_sizes(graph: DropIn, sizes: Sizes, extra_tokens: range) -> dict[int, Sizes]:
     """The sizes of each longer prompt for which the trace holds. The mask's length grows along with the tokens'."""
     symbols, index = list(graph.trace.symbols), graph.padded_index

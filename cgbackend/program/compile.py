@@ -116,6 +116,8 @@ class Code:
         if job is not None and not background.has_news([job]):
             return job
         if job is not None:
+            if not job.has_ended:
+                background.collect()
             background.withdraw(self.jobs.pop(which))
             if compiled := self._failed(recipe, job.error) if job.error else job.result and saved.loads(job.result):
                 variants.append(compiled)

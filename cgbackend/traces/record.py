@@ -173,8 +173,9 @@ def _record(tracing: _torch.Tracing, lists: list[str], to_save: bool) -> Record:
 
 
 def _sources(paths: set[str]) -> list[str]:
-    """Some modules import whatever they are asked for, so only their `__dict__` is read."""
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    """A lazy module imports at any look-up of its own, so that is gone around."""
+    loaded = {name: module for name, module in sys.modules.copy().items() if issubclass(type(module), types.ModuleType)}
+    files = {name: object.__getattribute__(module, "__dict__").get("__file__") for name, module in loaded.items()}
     modules = {path: name for name, path in reversed(files.items()) if isinstance(path, str)}
     return sorted(modules.get(path, path) for path in paths)
 

@@ -200,13 +200,13 @@ class Table:
             if len(self.traces) >= self.frontend.limit:
                 return _noted(Reason.TOO_MANY_TRACES, f"the limit is {self.frontend.limit}")
             if not self._can_afford(names):
-                return _noted(Reason.KEEPS_CHANGING, self._why_none_fits(names))
+                return _noted(Reason.KEEPS_CHANGING, _why_none_fits(self.traces[-2:], names))
             folder = self.saved.folder(names)
             for name, record in self.saved.matching(folder, names) if folder else ():
                 if folder and (hit := self._keep(record, names, key)):
                     folder.touch(name)
                     return hit
-            strict.refuse_preparing("trace the model", lambda: self._why_none_fits(names))
+            strict.refuse_preparing("trace the model", lambda: _why_none_fits(self.traces, names))
             try:
                 record = make_record(self.frontend, self.code, names, to_save=folder is not None)
             except _torch.UnknownGuard as unknown:
@@ -221,21 +221,21 @@ class Table:
             return True
         return all(traced.step.match(names) is None for traced in self.traces) or self.budget.spend()
 
-    def _why_none_fits(self, names: Names) -> str:
-        if not self.traces:
-            return "it has not been traced yet"
-        pairs = [(traced.step.differences(names), traced.model.differences(names)) for traced in self.traces]
-        nearest = min(
-            (step + model for step, model in pairs if step is not None and model is not None), key=len, default=[]
-        )
-        return "no trace fits this call" + (f". Against the nearest: {'; '.join(nearest[:3])}" if nearest else "")
-
     def _keep(self, record: Record, names: Names, key: Hashable) -> Hit | None:
         traced = Traced(record, self.frontend, names)
         if hit := _match(traced, names, None):
             self.traces.append(traced)
             self.recent(key).traced = traced
         return hit
+
+
+def _why_none_fits(traces: list[Traced], names: Names) -> str:
+    if not traces:
+        return "it has not been traced yet"
+    pairs = [(traced.step.differences(names), traced.model.differences(names)) for traced in traces]
+    readable = [step + model for step, model in pairs if step is not None and model is not None]
+    nearest = min(readable, key=len, default=[])
+    return "no trace fits this call" + (f". Against the nearest: {'; '.join(nearest[:3])}" if nearest else "")
 
 
 def _match(traced: Traced, names: Names, checked: dict[Traced, Any] | None) -> Hit | None:

@@ -82,6 +82,7 @@ def order(root: Root | None) -> None:
     is_new = root is not None and root not in _LIBRARY.roots
     if is_new or not _LIBRARY.is_settled:
         _LIBRARY.roots |= {root} if root else set()
+        _LIBRARY.is_settled = _LIBRARY.loaded is not None  # a new folder may have what could not be built
         _LIBRARY.prepare(may_order=not background.must_wait())
 
 

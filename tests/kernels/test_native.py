@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cgbackend import _torch
+from cgbackend.background import worker
 from cgbackend.kernels import linears as linears_module
 from cgbackend.kernels.cpu import library, native
 from cgbackend.kernels.decode import decode_attention, mask_extent
@@ -35,10 +35,9 @@ def threads():
 
 
 def built_with(flags, folder, monkeypatch):
-    build = _torch.build_library
-    monkeypatch.setattr(_torch, "build_library", lambda source, usual: build(source, [*usual, *flags]))
-    (folder / "other.so").write_bytes(library._build(folder))
-    return library._open(folder / "other.so")
+    monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, *flags))
+    worker.build(*library._request(folder))
+    return library._open(next(folder.glob("*.so")).read_bytes())
 
 
 @pytest.mark.parametrize("form", ["this CPU", *NARROWER, "no library"])

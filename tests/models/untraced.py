@@ -18,7 +18,7 @@ _NO_EFFECTS = dict.fromkeys(("has_side_effects", "is_random", "runs_user_code"),
 class _Plain(Found):
     traced = SimpleNamespace(record=SimpleNamespace(graph=_TRACE, **_NO_EFFECTS))
 
-    def run(self, is_prompt=False):
+    def run(self, is_prompt=False, has_warmed_up=False):
         return self.names()
 
 
@@ -26,7 +26,7 @@ class _Plain(Found):
 def without_traces():
     """Each step runs uncompiled, as if its trace had shown nothing wrong. So a hook can see the static cache."""
 
-    def find(self, forward, args, kwargs, checked=None):
+    def find(self, forward, args, kwargs, checked=None, prompt_kind=None):
         return _Plain(lambda: forward(*args, **kwargs), None)
 
     with mock.patch.multiple(TracedCalls, find=find, find_again=lambda self, last, checked: last):

@@ -20,7 +20,7 @@ from transformers.models.llama import modeling_llama
 import cgbackend
 from cgbackend import Batch, Config, PerToken, Runner, forward_context, split_op
 from cgbackend.integrations.transformers import enable
-from tests.helpers import tiny_model
+from tests.helpers import prepare_at_once, tiny_model
 from tests.ranks import CONTEXT
 
 
@@ -69,6 +69,7 @@ def generate(folder, change="nothing", options=None, device="cpu", length=5, fam
     cgbackend.reset()
     plain = tiny_model(family, layers=1, device=device)
     with pytest.MonkeyPatch.context() as patch:
+        prepare_at_once(patch)
         CHANGES[change](plain, patch)
         model = enable(copy.deepcopy(plain), cache_dir=folder, **{"compiler": "eager"} | (options or {}))
         return compare(model, plain, torch.arange(3, 3 + length, device=device)[None])

@@ -8,8 +8,10 @@ from torch._inductor import config as inductor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cgbackend
-from cgbackend import Batch, Config, PerToken, Runner, _torch
+from cgbackend import Batch, Config, PerToken, Runner
+from cgbackend.background import worker
 from cgbackend.cache_dir import folder
+from cgbackend.cache_dir.root import Root
 from cgbackend.kernels.cpu import library, native
 from cgbackend.program import saved
 from cgbackend.program.compile import forget_code
@@ -22,21 +24,20 @@ extern "C" float nearest(float x) { return (x + 12582912.0f) - 12582912.0f; }
 
 
 def test_our_c_plus_plus_is_built_with_our_own_flags(tmp_path, monkeypatch):
-    (source := tmp_path / "rounds.cpp").write_text(ROUNDS)
-    monkeypatch.setattr(library, "_SOURCES", [source])
+    monkeypatch.setattr(library, "_SOURCE", ROUNDS)
     with inductor.patch({"cpp.enable_unsafe_math_opt_flag": True}):
-        (tmp_path / "built.so").write_bytes(library._build(tmp_path))
-    nearest = ctypes.CDLL(str(tmp_path / "built.so")).nearest
+        worker.build(*library._request(tmp_path))
+    nearest = ctypes.CDLL(str(next(tmp_path.glob("*.so")))).nearest
     nearest.argtypes, nearest.restype = [ctypes.c_float], ctypes.c_float
     assert nearest(2.75) == 3.0
 
 
 def test_the_key_of_our_c_plus_plus_holds_its_flags(tmp_path, monkeypatch):
     assert native.load() is not None
-    monkeypatch.setattr(_torch, "inductor_cache_folder", lambda: str(tmp_path))
-    library._load_and_keep(None)
+    monkeypatch.setattr(library._LIBRARY, "roots", {Root(str(tmp_path), is_default=False)})
+    library._LIBRARY.prepare(may_order=False)
     monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, "-O0"))
-    library._load_and_keep(None)
+    library._LIBRARY.prepare(may_order=False)
     assert len(list(tmp_path.glob("native/*"))) == 2
 
 

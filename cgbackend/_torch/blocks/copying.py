@@ -259,7 +259,8 @@ class _Copy:
             require(all(test(value) == test(number.value) for test in number.tests))
             for items, item in number.lookups:
                 require(-len(items.items) <= value < len(items.items))
-                require(items.source or _is_older(items, block))
+                is_older_list = type(items) is variables.ListVariable and _is_older(items, block)
+                require(items.source or is_older_list or id(items) in like.variables.by_old)
                 like.pair_variables(item, like.variables.get(items).items[value])
         self.lists = [items for number in numbers for items, _ in number.lookups]
 

@@ -55,15 +55,20 @@ class PagedPass:
         requests: tuple[Tensor, Tensor, Tensor],
         merge_shards: MergeShards | None,
         shard: dict[str, Any],
+        is_numbered: bool = False,
     ) -> None:
-        """`shard` has the arguments of `paged_attention` that say which keys this rank holds."""
-        self.caches, self.slots, self.requests = caches, slots, requests
+        """`shard` has the arguments of `paged_attention` that say which keys this rank holds.
+
+        With `is_numbered`, that n is the attention's `layer_idx`. A count would make each layer's trace differ.
+        """
+        self.caches, self.slots, self.requests = list(caches), slots, requests
         self.merge_shards, self.shard = merge_shards, shard
-        self.layer = 0
+        self.is_numbered, self.calls = is_numbered, 0
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
-        cache: Any = self.caches[self.layer]
-        self.layer += 1
+        cache: Any = self.caches[module.layer_idx if self.is_numbered else self.calls]  # type: ignore[index]
+        if not self.is_numbered:
+            self.calls += 1
         q, k, v = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)  # [tokens, heads, size]
         write_kv(k, v, cache.k, cache.v, self.slots)
         result = paged_attention(

@@ -58,7 +58,7 @@ class PagedModel(nn.Module):
         self.picks_rows = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
         with torch.no_grad(), torch.random.fork_rng(gpus):
-            found = survey(self.model, hidden_states)
+            found, self.is_numbered = survey(self.model, hidden_states)
             self.model.config._attn_implementation = PAGED
             compare_with_own(self.model, twin(model), found, block_size)
         self.caches = nn.ModuleList(LayerCache(key, window, num_blocks, block_size) for key, window in found)
@@ -121,7 +121,7 @@ class PagedModel(nn.Module):
             use_cache=False,
             return_dict=True,
             output_hidden_states=self.hidden_states,
-            cgbackend_attend=PagedPass(self.caches, slots, requests, self.merge_shards, shard),
+            cgbackend_attend=PagedPass(self.caches, slots, requests, self.merge_shards, shard, self.is_numbered),
         )
         logits = output.logits[0] if self.picks_rows else output.logits[0][rows]
         if self.logits_per_request is not None:

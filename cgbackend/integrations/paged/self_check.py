@@ -41,15 +41,20 @@ def twin(model: nn.Module) -> Any:
     return copy.deepcopy(model, shared).eval()
 
 
-def survey(model: Any, hidden_states: bool) -> list[tuple[Tensor, int | None]]:
-    """Run a few tokens to learn each attention's keys and window, and to refuse what paging would get wrong."""
+def survey(model: Any, hidden_states: bool) -> tuple[list[tuple[Tensor, int | None]], bool]:
+    """Run a few tokens to learn each attention's keys and window, and to refuse what paging would get wrong.
+
+    Also returns whether the attentions are called in the order of their `layer_idx`, once each.
+    """
     AttentionInterface.register(PAGED, attention)
     AttentionInterface.register(_SURVEY, attention)
     AttentionMaskInterface.register(_SURVEY, _describe_mask)  # with none for PAGED, transformers builds no mask
     model.config._attn_implementation = _SURVEY
     found: list[tuple[Tensor, int | None]] = []
+    are_in_order: list[bool] = []
 
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
+        are_in_order.append(getattr(module, "layer_idx", None) == len(found))
         found.append((key, _window(module, key, value, mask, options)))
         return (query + (key + value).repeat_interleave(query.shape[1] // key.shape[1], 1)).transpose(1, 2).contiguous()
 
@@ -69,7 +74,7 @@ def survey(model: Any, hidden_states: bool) -> list[tuple[Tensor, int | None]]:
     tolerance = max(1e-4, 8 * torch.finfo(found[0][0].dtype).eps) * forwards.abs().max()
     if (forwards - backwards).abs().max() > tolerance:
         raise refusal(model, "ignores position_ids, or mixes tokens outside attention")
-    return found
+    return found, all(are_in_order)
 
 
 def _describe_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> Tensor:

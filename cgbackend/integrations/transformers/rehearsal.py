@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import Cache, MaxTimeCriteria, StoppingCriteriaList
 
-from cgbackend import scope
+from cgbackend import background, scope
 from cgbackend.config import whole_number
 from cgbackend.dropin import lengths
 from cgbackend.dropin.graph import DropIn
@@ -62,6 +62,7 @@ def warm_up(model: Any, *, max_batch_size: int, max_length: int, threads: int = 
     try:
         with scope.entered(enabled.scope), scope.warming_up(), torch.random.fork_rng(devices):
             rehearsal = _Rehearsal(model, enabled, requests)
+            rehearsal.order_prompts(memories[0])
             rehearsal.decode(memories)
             for earlier in others:  # larger memory has other addresses, and so needs new graphs
                 _Rehearsal(model, enabled, earlier).decode(memories)
@@ -111,6 +112,15 @@ class _ForDecode(Generation):
         return own(*args, **inputs)  # which sizes get graphs is decided later
 
 
+class _ForOrdering(Generation):
+    def run_prompt(self, own: Method, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
+        found = self.enabled.traced.find(own, args, inputs)
+        if not isinstance(found, Reason) and isinstance(found.traced.graph, DropIn):
+            with background.looking_ahead():
+                lengths.order_code(found.traced.graph, found.hit.args)
+        return own(*args, **inputs)
+
+
 class _ForLongerPrompts(Generation):
     def __init__(self, enabled: Enabled, extra_tokens: range, most_graphs: int) -> None:
         super().__init__(enabled)
@@ -145,6 +155,16 @@ class _Rehearsal:
                 self.model.generate(input_ids=ids, attention_mask=mask, **settings)
         finally:
             memory.reserve()
+
+    def order_prompts(self, memory: Memory) -> None:
+        """Trace each kind of prompt first, and those that are needed last first of all.
+
+        The compiler's process works on their pieces from that end, while this one goes on from the other.
+        """
+        if self.enabled.config.compiler == "inductor":
+            for batch in sorted({1, self.requests.max_batch_size}):
+                for length, is_padded in ((2, False), (1, False), (2, True)):
+                    self.generate(_ForOrdering(self.enabled), memory, _Prompt(batch, length, is_padded), 1)
 
     def decode(self, memories: list[Memory]) -> None:
         """The largest batch and cache come first, so that all others fit in their memory."""
