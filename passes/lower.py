@@ -70,6 +70,8 @@ class _Lowering:
         self.new: dict[fx.Node, Any] = {}
         """What stands for each of Dynamo's nodes. For an op that works in place, that is its argument."""
         self.created: dict[fx.Node, fx.Node] = {}
+        self.twin_roots: dict[fx.Node, fx.Node] = {}
+        """For the storages of a block that is copied, those of its latest copy."""
         self.fakes: dict[fx.Node, Any] = {}
         self.probes: dict[Any, Probe | None] = {}
         self.scope: tuple[tuple[Any, ...], ...] = ()
@@ -214,9 +216,9 @@ class _Lowering:
             args: Any
             args, kwargs = fx.node.map_arg((old.args, old.kwargs), self.new.__getitem__)
             node, about = self.trace.graph.create_node(old.op, old.target, args, kwargs, old.name), facts(first)
-            roots = {facts(their).root: facts(our).root for their, our in twins.items()} | {first: node}
+            self.twin_roots |= {facts(their).root: facts(our).root for their, our in twins.items()} | {first: node}
             writes = tuple(twins[target] for target in about.writes)
-            node.meta = first.meta | {"facts": dataclasses.replace(about, root=roots[about.root], writes=writes)}
+            node.meta = first.meta | {"facts": dataclasses.replace(about, root=self.twin_roots[about.root], writes=writes)}
             twins[first], self.fakes[node] = node, _torch.example(old)
         result = self.new[origin]
         return twins[result] if isinstance(result, fx.Node) else result

@@ -259,6 +259,7 @@ class Executor:
             awaited = variant.program.awaited(sizes, route.padded or sizes, route.mode is FULL)
             if self.trace.device.type == "cpu" and library.load() is None:
                 awaited.update(library.awaited())
+            entry.awaited = awaited  # a capture that fails is tried again with their code, too
             for _ in range(2):  # the second attempt has a pool to itself
                 graphs = self._record(variant, entry, args, sizes, route)
                 if graphs is None:
@@ -267,7 +268,6 @@ class Executor:
                 if priority is not None:
                     scope.log.debug("captured %s at %d tokens", route.mode.name, route.padded_tokens)
                     entry.capture(graphs, route.padded_tokens, nbytes, priority)
-                    entry.awaited = awaited
                     scope.count_executor(self)
                     return
                 needed, graphs = engine.pool_bytes() + nbytes, None

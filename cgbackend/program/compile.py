@@ -128,7 +128,8 @@ class Code:
             variants += loaded
             return None
         strict.refuse_preparing("compile", lambda: f"the piece {self.place} has no code for these sizes")
-        if key is None or job is not None or background.must_wait():
+        has_stand_in = not any(step.body for step in self.piece.steps)  # uncompiled, flex attention keeps every score
+        if key is None or job is not None or not has_stand_in or background.must_wait():
             variants.append(self._compile(recipe, folder))
             scope.count("compiles", int(job is None))
             return None

@@ -115,8 +115,8 @@ def without_padding_proof(monkeypatch):
 def without_output_copy(monkeypatch):
     original = executor.Executor.run
 
-    def run_in_pool(self, args, sizes, step):
-        return original(self, args, sizes, dataclasses.replace(step, copy_outputs=False))
+    def run_in_pool(self, args, sizes, step, *more):
+        return original(self, args, sizes, dataclasses.replace(step, copy_outputs=False), *more)
 
     monkeypatch.setattr(executor.Executor, "run", run_in_pool)
 

@@ -225,7 +225,8 @@ runner = cgbackend.Runner(model, {"cudagraph_capture_sizes": [2]}, {"x": cgbacke
 for x in torch.randn(3, 2, 4):
     torch.testing.assert_close(runner.run(cgbackend.Batch(2, 2, True), x=x), model(x))
 now, compiler = cgbackend.stats(), background._COMPILER
-print(json.dumps([now.traces, now.compiles, now.steps["FULL"], compiler.process and compiler.process.pid, str(compiler.spool)]))
+pid = compiler.process and compiler.process.pid
+print(json.dumps([now.traces, now.compiles, now.steps["FULL"], pid, str(compiler.spool)]))
 """
 
 

@@ -120,9 +120,9 @@ def test_guards_are_checked_once_exactly_when_no_user_code_runs(untraced):
 
     find = TracedCalls.find
 
-    def record(self, forward, args, kwargs, checked=None):
+    def record(self, forward, args, kwargs, checked=None, prompt_kind=None):
         given.append(checked)
-        return find(self, forward, args, kwargs, checked)
+        return find(self, forward, args, kwargs, checked, prompt_kind)
 
     def checks(model=None, **settings):
         given.clear()

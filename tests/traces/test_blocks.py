@@ -1,7 +1,6 @@
 """Equal layers are traced twice in all. A layer that differs, or that its code can tell apart, gives eager's values."""
 
 import copy
-import types
 
 import pytest
 import torch
@@ -47,8 +46,9 @@ class Stack(nn.Module):
     def __init__(self, extra=lambda layer, x, shared: x, between=lambda index, shared: None):
         super().__init__()
         self.layers, self.between = nn.ModuleList(Layer(index, extra) for index in range(DEPTH)), between
-        odd, states = self.layers[ODD_ONE], [types.SimpleNamespace(memory=torch.randn(4)) for _ in range(DEPTH)]
-        self.shared = Shared(odd=odd, second=self.layers[1], states=states, by_layer={odd: 3.0}, listed=[odd])
+        odd, states = self.layers[ODD_ONE], [Shared(memory=torch.randn(4)) for _ in range(DEPTH)]
+        self.shared = Shared(odd=odd, states=states, by_layer={odd: 3.0}, listed=[odd])
+        self.shared.second_bias, self.shared.odd_bias = self.layers[1].linear.bias, odd.linear.bias
         self.shared.factors = [1.0, 1.0, 1.0, 1.0, 2.0, 1.0]
 
     def forward(self, x):
@@ -89,6 +89,10 @@ def writes_its_state(layer, x, shared):
     return x + state.last
 
 
+def reads_two_states(layer, x, shared):
+    return x + shared.states[layer.index].memory * shared.states[1].memory
+
+
 def sets_and_restores(layer, x, shared):
     shared.count = 1
     x = x * (shared.count + 1)
@@ -112,16 +116,17 @@ EXTRAS = {
     "its number by getattr": (lambda layer, x, shared: x + getattr(layer, "index", 0), DEPTH),
     "its number from its dict": (lambda layer, x, shared: x + layer.__dict__["index"], DEPTH),
     "its own results by its number": (lambda layer, x, shared: (x, x + 1, x + 2, x + 3, -x, x)[layer.index], DEPTH),
-    "its identity": (lambda layer, x, shared: -x if layer is shared.odd else x, DEPTH),
-    "itself in a list": (lambda layer, x, shared: -x if layer in shared.listed else x, DEPTH),
-    "itself as a key": (lambda layer, x, shared: x * shared.by_layer.get(layer, 1.0), DEPTH),
-    "its weight's identity": (lambda layer, x, shared: -x if layer.linear.bias is shared.odd.linear.bias else x, DEPTH),
-    "the second layer's weight": (lambda layer, x, shared: x + shared.second.linear.bias, 3),
-    "a later layer's weight": (lambda layer, x, shared: x + shared.odd.linear.bias, 3),
-    "the second layer's state": (lambda layer, x, shared: x + shared.states[layer.index].memory * shared.states[1].memory, 3),
+    "its identity": (lambda layer, x, shared: -x if layer is shared.odd else x, DEPTH - 1),
+    "itself in a list": (lambda layer, x, shared: -x if layer in shared.listed else x, DEPTH - 1),
+    "itself as a key": (lambda layer, x, shared: x * shared.by_layer.get(layer, 1.0), DEPTH - 1),
+    "its weight's identity": (lambda layer, x, shared: -x if layer.linear.bias is shared.odd_bias else x, DEPTH),
+    "the second layer's weight": (lambda layer, x, shared: x + shared.second_bias, 3),
+    "a later layer's weight": (lambda layer, x, shared: x + shared.odd_bias, 3),
+    "the second layer's state": (reads_two_states, 3),
     "a count": (counts, DEPTH),
     "a list that grows": (appends, DEPTH),
 }  # fmt: skip
+"""With the blocks that are traced. A layer that was first reached by another path than its list is no block."""
 
 
 @pytest.mark.parametrize("extra", EXTRAS)
@@ -253,7 +258,7 @@ def test_hooks_in_copies_are_held_to_the_static_cache_s_rules():
 
     def sums_the_mask(module, args, kwargs, out):
         mask = kwargs["attention_mask"]
-        return out + (0 if mask is None else mask.shape[-1] / 256)
+        return out + (0 if mask is None else mask.float().mean())
 
     model, plain = twins(layers=4)
     for each in (model, plain):

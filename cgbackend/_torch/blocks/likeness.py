@@ -1,6 +1,7 @@
 """Pair up the objects of two calls, which must be equal in all but identity and their modules' whole numbers."""
 
 import collections
+import functools
 import types
 from typing import Any
 
@@ -74,6 +75,8 @@ class Likeness:
             self._pair_each(list(old.items()), list(new.items()))
         elif kind is set:
             self._pair_each(list(old), list(new))
+        elif kind is functools.partial:
+            self._pair_each(*((each.func, each.args, each.keywords, vars(each)) for each in (old, new)))
         elif kind in (Tensor, nn.Parameter):
             require(old.layout is new.layout is torch.strided and layout(old) == layout(new))
             self._pair_each(*([item for item in vars(t).items() if "_dynamo" not in item[0]] for t in (old, new)))

@@ -199,6 +199,7 @@ class Exchange:
     def _enter_half(self, cache: Any, static_class: type, kinds: dict[type, layers.Kind]) -> tuple[Any, list[Adapter]]:
         static = _as_class(cache, static_class)
         static.layers = list(cache.layers)
+        static.layer_class_to_replicate = None  # it has all its layers, and one trace serves caches made either way
         used = {index: source for index, source in enumerate(cache.layers) if not layers.is_unused(source)}
         adapters: list[Adapter] = []
         for index, source in used.items():
