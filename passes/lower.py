@@ -218,7 +218,9 @@ class _Lowering:
             node, about = self.trace.graph.create_node(old.op, old.target, args, kwargs, old.name), facts(first)
             self.twin_roots |= {facts(their).root: facts(our).root for their, our in twins.items()} | {first: node}
             writes = tuple(twins[target] for target in about.writes)
-            node.meta = first.meta | {"facts": dataclasses.replace(about, root=self.twin_roots[about.root], writes=writes)}
+            node.meta = first.meta | {
+                "facts": dataclasses.replace(about, root=self.twin_roots[about.root], writes=writes)
+            }
             twins[first], self.fakes[node] = node, _torch.example(old)
         result = self.new[origin]
         return twins[result] if isinstance(result, fx.Node) else result

@@ -139,8 +139,8 @@ class _Compiler:
 
 _LOOKING_AHEAD = ContextVar("cgbackend_looking_ahead", default=False)
 _COMPILER = _Compiler()
-atexit.register(_COMPILER.leave)
-forking.in_child(_COMPILER.let_go)
+atexit.register(lambda: _COMPILER.leave())
+forking.in_child(lambda: _COMPILER.let_go())
 
 
 def must_wait() -> bool:

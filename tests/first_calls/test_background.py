@@ -173,7 +173,6 @@ def test_a_killed_compiler_costs_one_warning(compiler, nothing_compiles_here):
 
 
 def test_a_failure_in_the_compiler_s_process_is_counted(compiler, caplog):
-    runner = runner_for(smooth)
     with inductor.patch({"cpp.inject_relu_bug_TESTING_ONLY": "compile_error"}):
         runner = runner_for(function := lambda x: smooth(x).relu())
         step(runner, function)
@@ -203,7 +202,6 @@ def test_it_stands_still_while_cuda_captures(compiler, device):
 
 def test_a_fork_has_a_compiler_of_its_own(compiler):
     job = background.submit(pickle.dumps(os.getppid), saves=False)
-    background.forking.in_child(compiler.let_go)
     if not (pid := os.fork()):
         try:
             wait_until(lambda: background.collect() or job.has_ended, 60)
@@ -270,7 +268,7 @@ def on_a_rank(rank, world_size):
 
     fast = torch.compile(model, backend="cgbackend")
     with torch.no_grad():
-        for x in torch.ones(3, 2, 4):
+        for x in (torch.ones(2, 4) for _ in range(3)):
             assert_close(fast(x), smooth(x) * world_size)
     return cgbackend.stats().steps["PIECEWISE"], cgbackend.stats().compiles, background._COMPILER.process
 

@@ -11,7 +11,7 @@ MOST_PARAMETERS = 30_000_000
 
 _DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers depth"
 _NAMES = {
-    2: f"{_DEPTHS} num_experts_per_tok moe_topk moe_k num_experts_per_token top_k_experts num_selected_experts "
+    2: "num_experts_per_tok moe_topk moe_k num_experts_per_token top_k_experts num_selected_experts "
     "linear_num_key_heads",
     1: "first_k_dense_replace n_group topk_group n_shared_experts num_shared_experts num_dense_layers "
     "mamba_n_groups n_groups moe_layer_start_index",
@@ -91,7 +91,7 @@ _FURTHER_CHANGES = {
 }
 
 
-def _shrunk(defaults):
+def _shrunk(defaults, layers):
     depth = next((defaults[name] for name in _DEPTHS.split() if isinstance(defaults.get(name), int)), None)
     changes = {}
     for name, value in defaults.items():
@@ -99,14 +99,16 @@ def _shrunk(defaults):
             changes[name] = _SIZES["qk_rope_head_dim" if name == "head_dim" else name]
         elif name == "per_layer_config":
             changes[name] = None
+        elif name in _DEPTHS.split() and type(value) is int:
+            changes[name] = layers
         elif name in _SIZES and (type(value) in (int, float) or name in _EVEN_IF_UNSET):
             changes[name] = _SIZES[name]
         elif isinstance(value, dict) and name.endswith("_config"):
-            changes[name] = value | _shrunk(value)
+            changes[name] = value | _shrunk(value, layers)
         elif isinstance(value, list) and len(value) == depth and depth > 2:  # one for each layer: keep two kinds
-            changes[name] = [value[0], next((item for item in value if item != value[0]), value[0])]
+            changes[name] = [value[0]] * (layers - 1) + [next((item for item in value if item != value[0]), value[0])]
             if name in _SIZES:
-                changes[name] = [_SIZES[name]] * 2
+                changes[name] = [_SIZES[name]] * layers
         elif name.endswith(("bos_token_id", "eos_token_id")) and value is not None:
             changes[name] = 1
         elif name == "is_decoder":
@@ -114,12 +116,12 @@ def _shrunk(defaults):
     return changes
 
 
-def small_model(model_type):
+def small_model(model_type, layers):
     """Raises whatever transformers does where the sizes do not fit together, and MemoryError for a large model."""
     if model_type in FAMILIES and FAMILIES[model_type].kind != "encoder-decoder":
-        return FAMILIES[model_type].build()
+        return FAMILIES[model_type].build(layers=layers)
     config_class = CONFIG_MAPPING[model_type]
-    config = config_class(**_shrunk(config_class().to_dict()) | _FURTHER_CHANGES.get(model_type, {}))
+    config = config_class(**_shrunk(config_class().to_dict(), layers) | _FURTHER_CHANGES.get(model_type, {}))
     with torch.device("meta"):
         if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
             raise MemoryError("it stays large")

@@ -60,14 +60,14 @@ def test_the_key_covers_every_source_file(layout, tmp_path):
 
 @pytest.fixture
 def place_of_a_piece(tmp_path, monkeypatch):
-    """A function that gives the folder for one piece under the present settings."""
+    """A function that gives the key of one piece under the present settings."""
     from cgbackend.program import compile as compiling
 
     pieces, make = [], compiling.Code.__init__
     monkeypatch.setattr(compiling.Code, "__init__", lambda code, *args: pieces.append(args[0]) or make(code, *args))
     config = Config(compiler="eager", cache_dir=tmp_path)
     Runner(Net(), config, {"x": PerToken(torch.float32, 8)}).run(Batch(3, 1), x=rows(3))
-    return lambda: getattr(saved.folder_for(str(tmp_path), pieces[0], ()), "path", None)
+    return lambda: saved.portable_key(None, pieces[0], ())
 
 
 def test_the_key_of_a_piece_holds_what_changes_its_code(place_of_a_piece, monkeypatch):
