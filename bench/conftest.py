@@ -4,10 +4,14 @@ import pytest
 import torch
 
 import cgbackend
+from tests.helpers import prepare_at_once
 
 
 @pytest.fixture(autouse=True)
-def fresh_start():
+def fresh_start(monkeypatch):
+    """In this process, benchmarks time the final code. Those of the first run start processes of their own."""
+    monkeypatch.setenv("CGBACKEND_CACHE_DIR", "off")
+    prepare_at_once(monkeypatch)
     torch.compiler.reset()
     cgbackend.reset()
     gc.collect()

@@ -13,12 +13,12 @@ TEXTS = (
 )
 
 
-def load(contender, name=NAME):
+def load(contender, **options):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(NAME, **options)
     if contender == "cgbackend":
         import cgbackend
 
@@ -90,15 +90,15 @@ def first_call(layers):
     return {"seconds": time.perf_counter() - start} | counted("cgbackend")
 
 
-def grpo(contender):
-    """Ten steps with TRL's defaults. `counts` has ours after each step."""
+def grpo(contender, settings):
+    """Ten steps with TRL's defaults, but for `settings`, which is JSON. `counts` has ours after each step."""
     import tempfile
 
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    model, tokenizer = load(contender)
+    model, tokenizer = load(contender, dtype="float32")  # as TRL loads a model that is given by name
     counts = []
 
     class Counting(TrainerCallback):
@@ -106,11 +106,11 @@ def grpo(contender):
             counts.append(counted(contender))
 
     with tempfile.TemporaryDirectory() as folder:
-        settings = GRPOConfig(folder, max_steps=10, use_cpu=True, report_to="none", **json.loads(sys.argv[3]))
+        arguments = GRPOConfig(folder, max_steps=10, use_cpu=True, report_to="none", **json.loads(settings))
         trainer = GRPOTrainer(
             model=model,
             reward_funcs=lambda completions, **_: [float(len(set(text))) for text in completions],
-            args=settings,
+            args=arguments,
             train_dataset=Dataset.from_dict({"prompt": list(TEXTS) * 3}),
             processing_class=tokenizer,
             callbacks=[Counting()],
@@ -121,4 +121,4 @@ def grpo(contender):
 
 
 if __name__ == "__main__":
-    print("\n" + json.dumps(globals()[sys.argv[1]](sys.argv[2])))
+    print("\n" + json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -15,7 +15,20 @@ from bench.report import load, print_table, rows
 
 ROOT = Path(__file__).parent.parent
 OUT = ROOT / "bench" / "out"
-TESTS = ["cuda", "replay", "kernels", "passes", "dropin", "models", "runner", "serving", "faults", "engines", "traces"]
+TESTS = [
+    "cuda",
+    "replay",
+    "kernels",
+    "passes",
+    "dropin",
+    "models",
+    "runner",
+    "serving",
+    "faults",
+    "engines",
+    "traces",
+    "first_calls",
+]
 BENCHMARKS = {
     "kernel": ["bench/test_paged_attention.py"],
     "generate": ["bench/test_generate.py::test_on_a_gpu"],

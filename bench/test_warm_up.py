@@ -1,7 +1,6 @@
 """What `warm_up` costs on SmolLM2, and whether any request is slow after it. Each start is a fresh process."""
 
 import json
-import os
 import random
 import statistics
 import subprocess
@@ -13,6 +12,7 @@ import torch
 
 import cgbackend
 from bench.harness import CUDA, check_choices, record, seconds
+from bench.test_first_run import empty_caches
 from bench.workloads import smol
 from cgbackend.integrations.transformers import enable, warm_up
 
@@ -41,8 +41,8 @@ def check(request, sequences, references):
     check_choices("cgbackend", sequences[:, -new:], *logits)
 
 
-def start(cache_dir, should_serve):
-    model = enable(smol(), cache_dir=cache_dir, strict=True)
+def start(should_serve):
+    model = enable(smol(), strict=True)
     report = warm_up(model, max_batch_size=MAX_BATCH_SIZE, max_length=MAX_LENGTH)
     before = cgbackend.stats()
     result = {"seconds": report.seconds, "graphs": report.graphs, "traces": before.traces, "bytes": before.graph_bytes}
@@ -62,8 +62,8 @@ def start(cache_dir, should_serve):
 
 def test_after_warm_up(benchmark, tmp_path):
     def run(*flags):
-        command = [sys.executable, "-m", "bench.test_warm_up", str(tmp_path / "cgbackend"), *flags]
-        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+        command = [sys.executable, "-m", "bench.test_warm_up", *flags]
+        env = empty_caches(tmp_path)
         return json.loads(subprocess.check_output(command, env=env, cwd=Path(__file__).parent.parent, timeout=3600))
 
     cold, warm = run("serve"), run()
@@ -81,4 +81,4 @@ def test_after_warm_up(benchmark, tmp_path):
 
 if __name__ == "__main__":
     with torch.no_grad():
-        print(json.dumps(start(sys.argv[1], "serve" in sys.argv[2:])))
+        print(json.dumps(start("serve" in sys.argv[1:])))

@@ -79,7 +79,10 @@ def _demo(model: Any, tokenizer: Any, inputs: Any, args: argparse.Namespace) -> 
     print("Generating with eager PyTorch.", file=sys.stderr)
     generate(2)
     eager_tokens, eager_speed = generate()
-    print("Tracing, compiling and capturing. This takes a minute or two, and less the next time.", file=sys.stderr)
+    print(
+        "Waiting for the compiler, to time its final code. That takes about a minute, and seconds the next time.",
+        file=sys.stderr,
+    )
     cgbackend.enable(model, compiler=args.compiler)
     with cgbackend.warming_up():
         generate()

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import cgbackend
 from tests import simgpu
@@ -49,7 +50,8 @@ def test_python_blocks(program, need, tmp_path, monkeypatch, as_installed):
         torchrun(str(script))
     else:
         monkeypatch.chdir(tmp_path)
-        runpy.run_path(str(script), run_name=tmp_path.name)  # Dynamo remembers each module by its name
+        with torch.enable_grad() if need == "trl" else torch.no_grad():
+            runpy.run_path(str(script), run_name=tmp_path.name)  # Dynamo remembers each module by its name
 
 
 @pytest.mark.slow

@@ -19,7 +19,8 @@ fast = torch.compile(model, backend="cgbackend", options={"compiler": "eager"})
 with torch.no_grad():
     for _ in range(2):
         torch.testing.assert_close(fast(x), model(x))
-assert sys.modules["cgbackend.kernels.cpu.native"].load() is not None  # so its sources were installed
+with sys.modules["cgbackend"].warming_up():
+    assert sys.modules["cgbackend.kernels.cpu.native"].load() is not None  # so its sources were installed
 print(sys.modules["cgbackend"].stats().steps["PIECEWISE"])
 for name in ("cgbackend", "cgbackend.passes.lower", "cgbackend.kernels.paged"):
     print(sys.modules[name].__file__)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import cgbackend
 from tests.faults.twins import check
-from tests.helpers import compiled, counting, tiny_model
+from tests.helpers import compiled, counting, prepare_at_once, tiny_model  # noqa: F401
 
 ROWS, WIDTH = 64, 2048  # enough work for Inductor to use both threads
 
@@ -18,6 +18,7 @@ ROWS, WIDTH = 64, 2048  # enough work for Inductor to use both threads
 def in_a_process_of_its_own(function):
     """The fault ends the process. Threads are set there, since `set_num_threads` cannot be undone in full."""
     script = f"import torch, {__name__} as tests; torch.set_num_threads(2); torch.set_grad_enabled(False)\n"
+    script += "tests.prepare_at_once(tests.pytest.MonkeyPatch())\n"
     command = [sys.executable, "-c", f"{script}tests.{function.__name__}()"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -13,6 +13,7 @@ import cgbackend
 from cgbackend import Batch
 from cgbackend.scope.reasons import Reason
 from tests.faults.twins import Between, Twins, rows
+from tests.helpers import prepare_at_once
 
 pytestmark = pytest.mark.inductor
 
@@ -98,6 +99,7 @@ def test_a_folder_that_cannot_be_written(tmp_path):
 
 
 def main():
+    prepare_at_once(pytest.MonkeyPatch())
     with torch.no_grad():
         mode, hits, misses = run()
     uncompiled = cgbackend.stats().reasons[Reason.COMPILE_FAILED]
