@@ -145,13 +145,13 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
     checks = checks_of(graph, kept, frame_locals, frame_globals)
     for how in (Compare.VALUE, Compare.OBJECT):  # a copy's tensors have guards of their own
         texts = [check.text for check in checks if check.compare is how]
-        checks += [Check(text, how) for text in blocks.copies_of(texts)]
+        checks += [Check(text, how) for text in blocks.copies_of(graph, texts)]
     checks += [*size_checks(graph), *tensor_method_checks(op for op in found["ops"] if isinstance(op, str))]
     try:
         unguarded.texts |= dict.fromkeys(check.text for check in checks_of(graph, dropped, frame_locals, frame_globals))
     except UnknownGuard as unknown:
         unguarded.obstacle = f"a guard that has no check, {unknown}"
-    unguarded.texts |= dict.fromkeys(blocks.copies_of(unguarded.texts))
+    unguarded.texts |= dict.fromkeys(blocks.copies_of(graph, unguarded.texts))
     unguarded.texts = {text: None for text in unguarded.texts if not _is_about_entry(text)}
     frame_globals[found["name"]] = tuple
     del frame_globals["comptime"], frame_globals["_substitute_lists"]

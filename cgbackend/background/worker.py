@@ -3,6 +3,7 @@
 It takes `<number>.job` files from a folder, and leaves a `<number>.done` for each: a pickle of the result or the error.
 """
 
+import functools
 import hashlib
 import os
 import pickle
@@ -43,7 +44,7 @@ def _do(job: Path) -> None:
     outcome: tuple[Any, str | None]
     try:
         request = pickle.loads(job.read_bytes())
-        outcome = request() if callable(request) else build(*request), None
+        outcome = (request if callable(request) else functools.partial(build, *request))(), None
     except Exception:
         outcome = None, traceback.format_exc()
     job.with_suffix(".part").write_bytes(pickle.dumps(outcome))

@@ -200,7 +200,8 @@ class Table:
             if len(self.traces) >= self.frontend.limit:
                 return _noted(Reason.TOO_MANY_TRACES, f"the limit is {self.frontend.limit}")
             if not self._can_afford(names):
-                return _noted(Reason.KEEPS_CHANGING, _why_none_fits(self.traces[-2:], names))
+                known = scope.detail(Reason.KEEPS_CHANGING)  # finding it out takes as long as a step
+                return _noted(Reason.KEEPS_CHANGING, known or _why_none_fits(self.traces[-2:], names))
             folder = self.saved.folder(names)
             for name, record in self.saved.matching(folder, names) if folder else ():
                 if folder and (hit := self._keep(record, names, key)):

@@ -51,8 +51,8 @@ def named_in(heading):
     "name", [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.slow) for name in MODEL_TYPES]
 )
 def test_family(name, monkeypatch):
-    copies, make = [], copying._Copy.make
-    monkeypatch.setattr(copying._Copy, "make", lambda copy: copies.append(None) or make(copy))
+    copies, make = [], copying.Copy.make
+    monkeypatch.setattr(copying.Copy, "make", lambda copy: copies.append(None) or make(copy))
     inputs = prompts(9, batch=2, padding=2)
     try:
         model, plain = twins(name, inputs)

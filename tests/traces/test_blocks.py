@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import cgbackend
 from cgbackend import Batch, Config, PerToken, Runner
-from cgbackend._torch.blocks import Blocks, copying
+from cgbackend._torch.blocks import Blocks, interception
 from cgbackend.integrations.paged import PagedModel
 from cgbackend.integrations.transformers.enabling import enabled_for
 from cgbackend.scope.reasons import Reason
@@ -210,6 +210,12 @@ def test_a_later_change_to_a_copy_s_number_is_seen():
     check(model, runner=runner)
 
 
+def test_the_number_of_a_module_that_a_layer_looks_up():
+    model = Stack(lambda layer, x, shared: x * shared.states[layer.index].index)
+    model.shared.states = [Layer(index, None) for index in range(DEPTH)]
+    check(model)
+
+
 def test_one_layer_that_is_used_many_times(traced_blocks):
     model = Stack()
     model.layers = nn.ModuleList([model.layers[0]] * DEPTH)
@@ -224,7 +230,7 @@ def test_the_trace_is_the_one_that_dynamo_would_have_made(monkeypatch):
         return [traced.record for traced in enabled_for(model).traced.table.traces]
 
     copied = traces()
-    monkeypatch.setattr(copying, "_can_be_copied", lambda *args: False)
+    monkeypatch.setattr(interception, "can_be_copied", lambda *args: False)
     for ours, theirs in zip(copied, traces(), strict=True):
         assert [node.target for node in ours.graph.nodes] == [node.target for node in theirs.graph.nodes]
         assert set(ours.model.tensors) == set(theirs.model.tensors)

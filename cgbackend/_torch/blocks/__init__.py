@@ -6,11 +6,13 @@ its own objects in place of that block's. So the trace is the one that Dynamo wo
 
 | File | Job |
 |---|---|
+| `interception` | the hooks in Dynamo, and the choice between tracing and copying |
 | `recording` | what tracing a block has read and changed |
 | `likeness` | whether two calls are the same but for their own objects and numbers |
 | `copying` | whether a recording holds for another call, and the copy |
 """
 
-from cgbackend._torch.blocks.copying import Blocks, copy_origin
+from cgbackend._torch.blocks.copying import copy_origin
+from cgbackend._torch.blocks.interception import Blocks
 
 __all__ = ["Blocks", "copy_origin"]

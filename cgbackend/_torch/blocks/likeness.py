@@ -50,8 +50,8 @@ class Likeness:
     def __init__(self, side_effects: Any) -> None:
         self.side_effects = side_effects
         self.objects, self.variables, self.nodes = Pairs(), Pairs(), Pairs()
-        self.numbers: set[str] = set()
-        """The names of the attributes that hold different whole numbers, such as `layer_idx`."""
+        self.numbers: list[tuple[nn.Module, str]] = []
+        """The first call's attributes that hold other whole numbers than the second's, such as `layer_idx`."""
         self.roots: dict[Any, Any] = {}
         """The sources of the objects that differ. All that the two calls read apart lies under these."""
 
@@ -86,7 +86,7 @@ class Likeness:
             for name, value in vars(old).items():
                 other = vars(new)[name]
                 if isinstance(old, nn.Module) and type(value) is type(other) is int and value != other:
-                    self.numbers.add(name)
+                    self.numbers.append((old, name))
                 elif value is not other or type(value) not in _CONSTANTS:
                     self.pair_objects(value, other)
 
@@ -120,7 +120,7 @@ class Likeness:
         if type(old) in _SEQUENCES:
             self.pair_all(dict(enumerate(old.items)), dict(enumerate(new.items)))
         elif type(old) is variables.ConstDictVariable:
-            require(old.user_cls is new.user_cls and not (old.source or new.source))
+            require(old.python_type() is new.python_type() and not (old.source or new.source))
             self.pair_all(
                 *(dict(enumerate(v for k, item in each.items.items() for v in (k.vt, item))) for each in (old, new))
             )
@@ -147,7 +147,7 @@ class Likeness:
 def real_value(variable: Any) -> Any:
     if type(variable) is not variables.TensorVariable:
         return variable.value
-    argument = variable.proxy.node.meta.get("grapharg")
+    argument: Any = variable.proxy.node.meta.get("grapharg")
     require(argument is not None)
     return argument.example
 

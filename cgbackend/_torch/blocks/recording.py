@@ -211,4 +211,4 @@ def _with_members(operands: list[Any]) -> Iterator[Any]:
         if isinstance(variable, VariableTracker):
             yield (variable := variable.unwrap())
             if type(variable) in (variables.TupleVariable, variables.ListVariable):
-                yield from _with_members(variable.items)
+                yield from _with_members(vars(variable)["items"])

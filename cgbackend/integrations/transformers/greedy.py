@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from cgbackend import _torch
 from cgbackend.dropin.graph import DropIn
 from cgbackend.kernels.choice import Rows, choose_greedily
 from cgbackend.ops import registry
@@ -75,7 +74,7 @@ def _with_choice(trace: Trace, rows: Rows, given: dict[str, int | None], keeps_o
         spec=Spec((2, batch), (batch, 1), torch.long, trace.device),
         kind=Kind.DECLARED,
         writes=tuple(nodes[name] for name in _WRITTEN if name in nodes),
-        info=registry.OPS[_torch.op_name(choose_greedily)],
+        info=registry.OPS["cgbackend::choose_greedily"],
     )
     trace.outputs = [*(trace.outputs if keeps_outputs else ()), report]
     return trace
