@@ -170,9 +170,8 @@ def guard_on_length_one(gm: fx.GraphModule, but_for_batch: bool = False) -> bool
     A batch is the first axis of an input.
     """
     inputs = list(map(example, gm.graph.find_nodes(op="placeholder")))
-    firsts: list[Any] = [
-        each.shape[0] for each in inputs if but_for_batch and isinstance(each, Tensor) and each.ndim > 1
-    ]
+    tensors: list[Any] = [each for each in inputs if but_for_batch and isinstance(each, Tensor) and each.ndim > 1]
+    firsts = [tensor.shape[0] for tensor in tensors]
     batches = {size.node.expr for size in firsts if isinstance(size, torch.SymInt)}
     sizes = [size for size in inputs if isinstance(size, torch.SymInt) and size.node.expr not in batches]
     return [bool(size != 1) for size in sizes if not size.node.expr.is_number].count(False) > 0

@@ -216,6 +216,15 @@ def test_the_number_of_a_module_that_a_layer_looks_up():
     check(model)
 
 
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_dict_that_differs_counts_only_if_it_is_read(is_read, traced_blocks):
+    model = Stack(lambda layer, x, shared: x * len(layer.options["name"]) if is_read else x)
+    for index, layer in enumerate(model.layers):
+        layer.options = {"name": "a" * (index + 1)}
+    check(model)
+    assert len(set(traced_blocks)) == (DEPTH if is_read else 2)
+
+
 def test_one_layer_that_is_used_many_times(traced_blocks):
     model = Stack()
     model.layers = nn.ModuleList([model.layers[0]] * DEPTH)

@@ -29,12 +29,13 @@ class Blocks:
 
     def __init__(self) -> None:
         self.clock = itertools.count()
-        self.renames: dict[Any, list[dict[str, str]]] = {}
-        """By OutputGraph, for each copy: the paths to its own objects, by those of its template."""
+        self.renames: dict[int, list[dict[str, str]]] = {}
+        """By the id of an OutputGraph, for each copy: the paths to its own objects, by those of its template."""
         self._start(None)
 
     def _start(self, output: Any) -> None:
         self.output = output
+        self.renames.setdefault(id(output), [])
         self.open: Recording | None = None
         self.recorded: list[Recording] = []
         self.templates: list[Template] = []
@@ -46,7 +47,7 @@ class Blocks:
         """For each expression about a template's own objects, the same about each copy's, unless that is among them."""
         found: dict[str, None] = {}
         about: dict[re.Pattern[str], list[list[str]]] = {}
-        for paths in self.renames.get(output, ()):
+        for paths in self.renames.get(id(output), ()):
             pattern = any_of(paths)
             if pattern not in about:
                 about[pattern] = [parts for parts in map(pattern.split, texts) if len(parts) > 1]
@@ -113,7 +114,7 @@ class Blocks:
                     copy = Copy(template, tx, module, arguments, self.changes)
                 except Unlike:
                     continue
-                self.renames.setdefault(output, []).append({old.name: new.name for old, new in copy.like.roots.items()})
+                self.renames[id(output)].append({old.name: new.name for old, new in copy.like.roots.items()})
                 return copy.make()
         return self._record(call, module, tx, arguments)
 

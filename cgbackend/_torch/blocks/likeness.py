@@ -87,8 +87,14 @@ class Likeness:
                 other = vars(new)[name]
                 if isinstance(old, nn.Module) and type(value) is type(other) is int and value != other:
                     self.numbers.append((old, name))
+                elif type(value) is type(other) is dict and self._is_unread(name, value):
+                    continue  # such as the options with which PEFT made a layer, its name among them
                 elif value is not other or type(value) not in _CONSTANTS:
                     self.pair_objects(value, other)
+
+    def _is_unread(self, name: str, table: dict[Any, Any]) -> bool:
+        """Dynamo makes a variable for each dict that it looks into, but for some of a module's private ones."""
+        return not name.startswith("_") and id(table) not in self.side_effects.id_to_variable
 
     def _pair_each(self, old: Any, new: Any) -> None:
         require(len(old) == len(new))

@@ -23,6 +23,7 @@ _MOVES = (
 _BLIND = ("_ATTR", "_METHOD", "_ITER", "_NONE", "_TRUE", "_FALSE", "_OR_POP", "TO_BOOL", "UNARY_NOT")
 """The endings of those that look into a value, and not at its identity."""
 _BLIND_BUILTINS = (getattr, hasattr, isinstance, type, super, callable, bool, len, iter, enumerate, zip)
+_COMPARED_BY_CONTENTS = (variables.ListVariable, variables.ConstDictVariable, variables.SetVariable)
 _COMPARISONS = {
     "<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">": operator.gt, ">=": operator.ge,
 }  # fmt: skip
@@ -127,26 +128,29 @@ class Recording:
 
     def _note_uses(self, instruction: Any, operands: list[Any], has_called: bool, has_added_ops: bool) -> None:
         name = instruction.opname
+        asks_identity = name == "IS_OP"
         self.touched |= {id(variable): variable for variable in operands}
         if name.startswith("CALL"):
             callee, *operands = [each for each in operands if type(each) is not variables.misc.NullVariable]
             builtin = _builtin(callee)
-            if builtin in _BLIND_BUILTINS or (has_called and builtin is None):
+            if builtin in _BLIND_BUILTINS or (has_called and builtin is None) or _is_append(callee):
                 return
             operands.append(vars(callee).get("obj", callee))  # the receiver of a method
             is_about_tensors = has_added_ops or _is_of_torch(callee)
+            asks_identity = builtin in (id, operator.is_, operator.is_not)
         elif (name.endswith(_BLIND) and instruction.argval != "__dict__") or (
             name == "IS_OP" and any(type(each) is variables.ConstantVariable for each in operands)
         ):
             return
         else:
             is_about_tensors = has_added_ops
-            if name.endswith("_SUBSCR"):  # only the key counts, and not its container
+            if name.endswith("_SUBSCR"):  # only the key counts, and neither its container nor a value
                 operands = operands[-1:]
-            elif name == "CONTAINS_OP":
-                operands = operands[:1]
+            elif name in ("CONTAINS_OP", "MAP_ADD", "BUILD_MAP"):
+                operands = operands[::2]
         for variable in _with_members(operands):
-            if not (is_about_tensors and type(variable) is variables.TensorVariable):
+            is_data = type(variable) is variables.TensorVariable and is_about_tensors
+            if asks_identity or not (is_data or type(variable) in _COMPARED_BY_CONTENTS):
                 self.recognised[id(variable)] = variable
 
     def _number(self, variable: Any) -> Number | None:
@@ -198,6 +202,12 @@ def _builtin(callee: Any) -> Any:
     if type(callee).__name__.endswith("BuiltinVariable"):
         return callee.as_python_constant()
     return None
+
+
+def _is_append(callee: Any) -> bool:
+    fields = vars(callee)
+    name = fields.get("name") or getattr(fields.get("descriptor"), "__name__", None)
+    return name == "append" and type(fields.get("obj")) is variables.ListVariable
 
 
 def _is_of_torch(callee: Any) -> bool:
