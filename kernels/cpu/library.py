@@ -11,7 +11,7 @@ from cgbackend import _torch, background, scope
 from cgbackend.background import Job, worker
 from cgbackend.cache_dir.folder import Folder, digest
 from cgbackend.cache_dir.root import Root
-from cgbackend.scope import forking, progress, signals
+from cgbackend.scope import forking, progress, signals, strict
 
 _SOURCE = "".join(f'#include "{path}"\n' for path in sorted(Path(__file__).parent.glob("*.cpp")))
 """One unit, so that the compiler reads the headers once."""
@@ -37,6 +37,8 @@ class _Library:
         with self.lock:
             try:
                 self._find_or_build(may_order)
+            except strict.StrictError:
+                raise
             except Exception as error:
                 # Without a compiler this is the expected way, and Inductor says so where it matters.
                 log = scope.log.warning if _torch.has_cpp_compiler() else scope.log.info
@@ -58,10 +60,13 @@ class _Library:
             self.job = self.job or background.submit(pickle.dumps(_request(built)), saves=bool(self.roots))
             return
         if contents is None:
+            request = _request(built)
+            strict.refuse_preparing("compile", lambda: "cgbackend's CPU kernels have not been built")
             with progress.doing("Compiling the CPU kernels"):
-                worker.build(*_request(built))
-        self.loaded, self.is_settled = _open(contents := contents or self._find(built) or b""), True
-        self.contents = contents
+                worker.build(*request)
+            contents = self._find(built) or b""
+        self.loaded = _open(contents)
+        self.contents, self.is_settled = contents, True
 
     def _find(self, built: Path) -> bytes | None:
         for folder in (Folder(root, "native", _FLAGS) for root in self.roots):

@@ -269,6 +269,14 @@ def test_transformers_layers(family, traced_blocks, device):
     assert len(set(traced_blocks)) == distinct
 
 
+def test_lora_layers(traced_blocks):
+    peft = pytest.importorskip("peft")
+    plain = peft.get_peft_model(tiny_model(layers=4), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    model = cgbackend.enable(copy.deepcopy(plain.eval()), compiler="eager")
+    assert generate_unwatched(model, plain, prompts(6), output_logits=True)[1]["FULL"] == 4
+    assert len(set(traced_blocks)) == 2
+
+
 def test_hooks_in_copies_are_held_to_the_static_cache_s_rules():
 
     def sums_the_mask(module, args, kwargs, out):

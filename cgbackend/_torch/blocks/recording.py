@@ -206,8 +206,8 @@ def _builtin(callee: Any) -> Any:
 
 def _is_append(callee: Any) -> bool:
     fields = vars(callee)
-    name = fields.get("name") or getattr(fields.get("descriptor"), "__name__", None)
-    return name == "append" and type(fields.get("obj")) is variables.ListVariable
+    name = fields.get("method_name", fields.get("name"))  # by the release of torch
+    return name == "append" and type(fields.get("obj", callee).unwrap()) is variables.ListVariable
 
 
 def _is_of_torch(callee: Any) -> bool:

@@ -48,7 +48,7 @@ def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any
                 decode_loop.decode, generation.static, "position_ids" in kwargs
             )
     with contextlib.closing(generation), generation.entered():
-        if not enabled.traced.table.traces and enabled.model.device.type == "cpu":
+        if not (enabled.traced.table.traces or background.must_wait()) and enabled.model.device.type == "cpu":
             library.order(find_root(enabled.config.cache_dir))  # it is built while the model is traced
         return own(*args, **kwargs)
 
