@@ -15,6 +15,7 @@ from cgbackend.integrations.transformers.enabling import enabled_for
 from cgbackend.scope.reasons import Reason
 from tests.helpers import counting, tiny_model
 from tests.models.compare import generate_both, generate_unwatched, prompts, twins
+from tests.models.families import FAMILIES as KNOWN
 
 DEPTH, ODD_ONE = 6, 4
 
@@ -255,6 +256,7 @@ FAMILIES = {
     "gpt2": ({}, 2),
     "qwen3_moe": ({"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, 2),
     "gemma3_text": ({"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 3}, 4),
+    "qwen3_5_text": (KNOWN["qwen3_5_text"].changes | {"layer_types": ["linear_attention"] * 5 + ["full_attention"]}, 3),
 }
 
 

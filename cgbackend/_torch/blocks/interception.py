@@ -15,7 +15,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.base import MutationType
 
 from cgbackend._torch.blocks.copying import Copy, Template, any_of, can_be_copied, is_object, is_older
-from cgbackend._torch.blocks.likeness import Likeness, Unlike, fake_of, layout
+from cgbackend._torch.blocks.likeness import Likeness, fake_of, layout
 from cgbackend._torch.blocks.recording import Recording, is_whole_number
 from cgbackend._torch.guards import thread_settings
 from cgbackend._torch.unguarded import _around
@@ -112,7 +112,7 @@ class Blocks:
             if type(template.block.module.value) is type(module.value):
                 try:
                     copy = Copy(template, tx, module, arguments, self.changes)
-                except Unlike:
+                except Exception:  # Unlike, or a value that Dynamo cannot take, and that tracing may never look at
                     continue
                 self.renames[id(output)].append({old.name: new.name for old, new in copy.like.roots.items()})
                 return copy.make()
@@ -129,7 +129,7 @@ class Blocks:
     def _record(self, call: Callable[..., Any], module: Any, tx: Any, arguments: dict[Any, Any]) -> Any:
         witnesses, numbered = [], set()
         for earlier in self.recorded:
-            with contextlib.suppress(Unlike):
+            with contextlib.suppress(Exception):
                 like = Likeness(self.output.side_effects)
                 like.pair_objects(earlier.module.value, module.value)
                 witnesses.append(earlier)

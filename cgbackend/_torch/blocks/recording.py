@@ -22,7 +22,7 @@ _MOVES = (
 """The beginnings of the names of instructions that only hand a value on."""
 _BLIND = ("_ATTR", "_METHOD", "_ITER", "_NONE", "_TRUE", "_FALSE", "_OR_POP", "TO_BOOL", "UNARY_NOT")
 """The endings of those that look into a value, and not at its identity."""
-_BLIND_BUILTINS = (getattr, hasattr, isinstance, type, super, callable, bool, len, iter, enumerate, zip)
+_BLIND_BUILTINS = (getattr, hasattr, isinstance, type, super, callable, bool, len, iter, enumerate, zip, reversed)
 _COMPARED_BY_CONTENTS = (variables.ListVariable, variables.ConstDictVariable, variables.SetVariable)
 _COMPARISONS = {
     "<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">": operator.gt, ">=": operator.ge,
