@@ -139,7 +139,7 @@ class Watch:
         graph, guards = frame.output.current_tracer.graph, frame.output.shape_env.guards
         stack, steps, nodes, known = list(frame.stack), self._steps, len(graph.nodes), len(guards)
         goes_on = step(frame)
-        has_copied = len(graph.nodes) > nodes and copy_origin(next(reversed(graph.nodes))) is not None
+        has_copied = len(graph.nodes) > nodes and copy_origin(next(iter(reversed(graph.nodes)))) is not None
         has_called = self._steps > steps or has_copied
         if has_called and name.startswith("CALL"):
             return goes_on

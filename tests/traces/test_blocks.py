@@ -252,12 +252,16 @@ def test_the_trace_is_the_one_that_dynamo_would_have_made(monkeypatch):
 
 
 FAMILIES = {
-    "llama": ({}, 2),
-    "gpt2": ({}, 2),
-    "qwen3_moe": ({"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, 2),
-    "gemma3_text": ({"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 3}, 4),
-    "qwen3_5_text": (KNOWN["qwen3_5_text"].changes | {"layer_types": ["linear_attention"] * 5 + ["full_attention"]}, 3),
+    "llama": ({}, 2 + 2),
+    "gpt2": ({}, 2 + 2),
+    "qwen3_moe": ({"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, 2 + 2),
+    "gemma3_text": ({"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 3}, 4 + 4),
+    "qwen3_5_text": (
+        KNOWN["qwen3_5_text"].changes | {"layer_types": ["linear_attention"] * 5 + ["full_attention"]},
+        6 + 3,
+    ),
 }
+"""With the blocks that are traced for a prompt and for decode. In a prompt, a recurrent layer fills its cache's dicts."""
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -268,7 +272,7 @@ def test_transformers_layers(family, traced_blocks, device):
     generate_unwatched(model, plain, inputs, tolerance=1e-3)
     steps = generate_both(model, plain, inputs, tolerance=1e-3)
     assert steps.decode["FULL"] >= 4
-    assert len(set(traced_blocks)) == distinct
+    assert len(traced_blocks) == distinct
 
 
 def test_lora_layers(traced_blocks):

@@ -16,6 +16,7 @@ from torch._guards import Source
 from cgbackend._torch.blocks.likeness import Likeness, Pairs, fake_of, layout, require
 from cgbackend._torch.blocks.recording import Recording
 from cgbackend._torch.dynamo import _is_new
+from cgbackend._torch.graphs import running_again
 from cgbackend._torch.guards import value_at
 
 _ORIGIN = "cgbackend_copy_of"
@@ -62,7 +63,7 @@ def can_be_copied(block: Recording, writes: dict[Any, Any]) -> bool:
         fake = fake_of(variable.proxy.node)
         storage, block.outputs[variable.proxy.node] = fake.untyped_storage(), layout(fake)
         is_whole = given.get(storage, made.setdefault(storage, fake)) is fake
-        return is_whole and layout(fake)[1][-1] == 0 and not fake.requires_grad and variable not in writes
+        return is_whole and not fake.requires_grad and variable not in writes
 
     return all(map(can_leave, [block.result, *(write[0] for write in block.writes.values())]))
 
@@ -215,8 +216,9 @@ class Copy:
             return variable
         fake = node.meta.pop("example_value")
         if id(fake) not in self.fakes:
-            with self.tx.fake_mode:
-                self.fakes[id(fake)] = fake.new_empty_strided(fake.shape, fake.stride())
+            with running_again(self.tx.fake_mode):
+                memory = fake.new_empty(fake.untyped_storage().nbytes() // fake.itemsize)
+                self.fakes[id(fake)] = memory.as_strided(fake.shape, fake.stride(), fake.storage_offset())
         return wrap_fx_proxy(self.tx, fx.Proxy(node, self.tx.output.current_tracer), self.fakes[id(fake)])
 
 

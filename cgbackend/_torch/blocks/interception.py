@@ -142,7 +142,7 @@ class Blocks:
         for key, variable in arguments.items() if witnesses else ():
             if is_whole_number(variable):
                 given[key] = block.follow(key, variable)
-        last_node, self.open = next(reversed(self.output.graph.nodes), None), block
+        last_node, self.open = next(iter(reversed(self.output.graph.nodes)), None), block
         try:
             args = [variable for key, variable in given.items() if isinstance(key, int)]
             block.result = call(module, tx, args, {key: each for key, each in given.items() if isinstance(key, str)})

@@ -32,8 +32,10 @@ class Steps:
         self.own_forward: Callable[..., Any] | None = vars(model).get("forward")
         parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
         self.configs = list({id(part.config): part.config for part in parts}.values())
-        self.experts = [module for module in model.modules() if _is_stack_of_experts(module)]
-        self.expert_size = max((weight[0].numel() for m in self.experts for weight in m.parameters()), default=0)
+        experts = {name: module for name, module in model.named_modules() if _is_stack_of_experts(module)}
+        self.expert_paths = [tuple(name.split(".")) for name in experts]
+        """They are reached as their layers reach them, or no layer's trace could be copied."""
+        self.expert_size = max((weight[0].numel() for m in experts.values() for weight in m.parameters()), default=0)
 
     def forward(self, /, **inputs: Any) -> Any:
         """The model's, as it would be now without `enable`."""
@@ -69,10 +71,13 @@ class Steps:
         for config in self.configs:
             if config._attn_implementation == "flex_attention":  # it compiles its mask apart, in every step
                 swaps.append((config, "_attn_implementation_internal", "flex_attention", "eager"))
-        if self.experts and self._should_gather_experts(keys, inputs):
+        if self.expert_paths and self._should_gather_experts(keys, inputs):
             stand_in = None  # layers share it, or each would differ from the others
-            for module in self.experts:
-                if module.config._experts_implementation in ("auto", "grouped_mm"):
+            for path in self.expert_paths:
+                module = self.model
+                for name in path:
+                    module = getattr(module, name, None)
+                if hasattr(module, "config") and module.config._experts_implementation in ("auto", "grouped_mm"):
                     if stand_in is None or stand_in._config is not module.config:
                         stand_in = _WithBatchedExperts(module.config)
                     swaps.append((module, "config", module.config, stand_in))
