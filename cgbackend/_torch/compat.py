@@ -24,8 +24,14 @@ def look_up_late_names() -> None:
             if isinstance(node, ast.ImportFrom) and _must_exist(node.module or ""):
                 for name in node.names:
                     getattr(importlib.__import__(node.module or "", fromlist=[name.name]), name.name)
-            elif isinstance(node, ast.Attribute) and _must_exist(dotted := ast.unparse(node)):
+            elif isinstance(node, ast.Attribute) and _must_exist(dotted := _dotted(node)):
                 operator.attrgetter(dotted.removeprefix("torch."))(torch)
+
+
+def _dotted(node: ast.expr) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
 
 
 def _must_exist(name: str) -> bool:

@@ -163,6 +163,10 @@ def fastest_call(op: OpOverload) -> Callable[..., Any]:
     return op._op
 
 
+_BOUND_WITH_OUT = ("add", "sub", "mul", "div", "neg", "pow", "rsqrt", "mean", "cat")
+"""A layer's commonest ops. Torch's own bindings read their arguments in half the time, but not all take an `out`."""
+
+
 @functools.cache
 def out_form(op: OpOverload) -> Callable[..., Any] | None:
     """The same op, writing its one result into `out`. Only for those that take an `out` of any layout as it is."""
@@ -170,7 +174,8 @@ def out_form(op: OpOverload) -> Callable[..., Any] | None:
     wanted = [(argument.name, str(argument.type)) for argument in op._schema.arguments] + [("out", "Tensor")]
     for other in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads() if is_simple):
         if [(argument.name, str(argument.type)) for argument in other._schema.arguments] == wanted:
-            return other._op
+            name = op_name(op).removeprefix("aten::")
+            return getattr(torch._C._VariableFunctions, name) if name in _BOUND_WITH_OUT else other._op
     return None
 
 

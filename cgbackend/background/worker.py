@@ -3,6 +3,7 @@
 It takes `<number>.job` files from a folder, and leaves a `<number>.done` for each: a pickle of the result or the error.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -66,6 +67,8 @@ def _end_after(parent: int, spool: Path, seconds: float, should_stop: threading.
 def main(spool: Path, parent: int, seconds: float) -> None:
     """`seconds` is how long it may outlive its parent."""
     os.nice(19)
+    with contextlib.suppress(AttributeError, OSError):  # Linux then gives up its core to any other thread at once
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     should_stop = threading.Event()
     threading.Thread(target=_end_after, args=(parent, spool, seconds, should_stop), daemon=True).start()
     last_job = time.monotonic()

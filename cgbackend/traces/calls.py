@@ -1,5 +1,6 @@
 """Call a model's forward through its table of traces. Dynamo makes the calls that are not one graph."""
 
+import functools
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -61,9 +62,13 @@ class TracedCalls:
         """The kinds of call that have no trace, why, and where."""
         self.prompts_seen: set[Hashable] = set()
         self.code = _call.__code__.replace(co_name=self.table.code.co_name)
+        self.backend = backend
+
+    @functools.cached_property
+    def in_parts(self) -> Callable[..., Any]:
         function = types.FunctionType(self.code, {"__name__": __name__, "__builtins__": __builtins__})
-        in_parts = _torch.compile_in_parts(function, backend, frontend.limit)
-        self.in_parts = signals.passing_on_errors(lambda *args: in_parts(*args))
+        in_parts = _torch.compile_in_parts(function, self.backend, self.table.frontend.limit)
+        return signals.passing_on_errors(lambda *args: in_parts(*args))
 
     def __call__(
         self,
