@@ -27,8 +27,8 @@ from cgbackend.scope import forking
 
 @dataclass(eq=False)
 class Job:
-    request: bytes
-    number: int
+    request: bytes = b""
+    number: int = -1
     has_ended: bool = False
     """With neither a result nor an error, it was withdrawn."""
     result: Any = None
@@ -112,8 +112,8 @@ class _Compiler:
 
     def end(self, job: Job) -> None:
         with self.lock:
-            if not job.has_ended:
-                job.has_ended, job.request = True, b""
+            job.has_ended, job.request = True, b""
+            if job in self.waiting:
                 self.waiting.remove(job)
             with contextlib.suppress(OSError):
                 for suffix in ("job", "done") if self.spool else ():

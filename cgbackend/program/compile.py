@@ -119,7 +119,12 @@ class Code:
             if not job.has_ended:
                 background.collect()
             background.withdraw(self.jobs.pop(which))
-            if compiled := self._failed(recipe, job.error) if job.error else job.result and saved.loads(job.result):
+            if job.error and not background.must_wait():
+                # The cause may be that process's own, such as no room on the GPU, so a warm-up tries again here.
+                _report_failure(job.error)
+                self.jobs[which] = Job(error=job.error)
+                return self.jobs[which]
+            if compiled := job.result and saved.loads(job.result):
                 variants.append(compiled)
                 return None
         key = saved.portable_key(self.root, self.piece, (self.settings, recipe.fixed))
@@ -146,20 +151,20 @@ class Code:
                 function, condition = recipe.compile(to_save=folder is not None)
         except Exception:
             require_cpp_compiler()
-            return self._failed(recipe, traceback.format_exc())
+            _report_failure(traceback.format_exc())
+            return self.piece.module(recipe.fixed).forward, lambda *values: True
         if folder is not None:
             saved.save(folder, function, condition)
         return function, _torch.size_test(condition)
 
-    def _failed(self, recipe: Recipe, error: str) -> saved.Compiled:
-        """`error` is a traceback."""
-        scope.log.warning(
-            "%s (Inductor's cache is in %s)\n%s", Reason.COMPILE_FAILED, _torch.inductor_cache_folder(), error
-        )
-        scope.note(Reason.COMPILE_FAILED, _cause(error))
-        strict.refuse_fallback(Reason.COMPILE_FAILED)
-        scope.count_reason(Reason.COMPILE_FAILED)
-        return self.piece.module(recipe.fixed).forward, lambda *values: True
+
+def _report_failure(error: str) -> None:
+    """`error` is a traceback."""
+    where = _torch.inductor_cache_folder()
+    scope.log.warning("%s (Inductor's cache is in %s)\n%s", Reason.COMPILE_FAILED, where, error)
+    scope.note(Reason.COMPILE_FAILED, _cause(error))
+    strict.refuse_fallback(Reason.COMPILE_FAILED)
+    scope.count_reason(Reason.COMPILE_FAILED)
 
 
 def _cause(error: str) -> str:

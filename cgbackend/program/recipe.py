@@ -48,6 +48,8 @@ def compile_for_parent(recipe: Recipe, state: Any, folder: Folder | None) -> byt
     """The job of the compiler's process. Returns an entry's contents, or None if the parent must do it itself."""
     if not _torch.adopt_compiler_state(state):
         return None
+    for device in {spec.device for spec in recipe.piece.inputs if spec and spec.device.type == "cuda"}:
+        torch.cuda.set_device(device)  # or each rank's compiler would take memory on the first GPU
     with _alone_in(folder):
         for contents in filter(None, map(folder.read, folder.names())) if folder else ():
             if _torch.size_test(pickle.loads(contents)[1])(*recipe.hints):

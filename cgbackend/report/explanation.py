@@ -116,7 +116,8 @@ def _best_change(now: Stats, counted: Counters) -> str:
 def _waiting_lines(executors: list[Executor]) -> Iterator[str]:
     programs = [program for executor in executors for program in list(executor.variants.programs.values())]
     codes = dict.fromkeys(stage.code for program in programs for stage in program.stages)
-    waiting = [f"the piece {code.place}, of {len(code.piece.steps)} nodes" for code in codes if code.jobs]
+    codes = {code: None for code in codes if any(not job.error for job in list(code.jobs.values()))}
+    waiting = [f"the piece {code.place}, of {len(code.piece.steps)} nodes" for code in codes]
     if library.awaited() and any(executor.trace.device.type == "cpu" for executor in executors):
         waiting.append("cgbackend's CPU kernels")
     if waiting:

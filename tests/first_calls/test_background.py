@@ -179,6 +179,9 @@ def test_a_failure_in_the_compiler_s_process_is_counted(compiler, caplog):
         wait_for(compiler)
         assert step(runner, function) == "FULL"
     assert Reason.COMPILE_FAILED in cgbackend.stats().reasons and "C++ compile error" in caplog.text
+    assert "Waiting" not in report()
+    runner.capture(progress=False)  # which tries again, here without the fault
+    assert not any(entry.awaited for entry in live_entries()) and step(runner, function) == "FULL"
 
 
 def test_it_ends_when_idle_and_starts_again(compiler):
