@@ -18,7 +18,12 @@ from torch._dynamo import convert_frame
 from torch._dynamo.comptime import comptime
 from torch._dynamo.source import GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import ConstDictVariable, TensorVariable
+from torch._dynamo.variables import (
+    ConstDictVariable,
+    TensorVariable,
+    UserDefinedClassVariable,
+    UserDefinedObjectVariable,
+)
 from torch._dynamo.variables.builder import GraphArg, VariableBuilder
 
 from cgbackend._torch.blocks import Blocks
@@ -213,6 +218,7 @@ def _settings(**changes: Any) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_guarding_absent_keys())
+        stack.enter_context(_seeing_writes_to_classes())
         stack.callback(random.setstate, random.getstate())  # Dynamo draws examples from it
         stack.enter_context(mock.patch.object(TensorVariable, "call_method", call_method))
         stack.enter_context(torch._dynamo.config.patch(**changes))
@@ -235,6 +241,27 @@ def _guarding_absent_keys() -> contextlib.AbstractContextManager[Any]:
             raise
 
     return mock.patch.object(ConstDictVariable, original.__name__, getitem)
+
+
+def _seeing_writes_to_classes() -> contextlib.AbstractContextManager[Any]:
+    """After `Class.scale = 2` in the traced code, Dynamo would still give an instance the class's old value."""
+    method = "tp_getattro_impl" if hasattr(UserDefinedObjectVariable, "tp_getattro_impl") else "var_getattr"
+    original = getattr(UserDefinedObjectVariable, method)
+
+    def get_attribute(instance: Any, tx: Any, name: str) -> Any:
+        writes = tx.output.side_effects.store_attr_mutations
+        written = {
+            owner.value: stores[name]
+            for owner, stores in writes.items()
+            if name in stores and isinstance(owner, UserDefinedClassVariable)
+        }
+        if written and name not in writes.get(instance, ()) and name not in getattr(instance.value, "__dict__", ()):
+            owner = next((base for base in type(instance.value).__mro__ if base in written or name in vars(base)), None)
+            if owner in written and not hasattr(written[owner].python_type(), "__get__"):
+                return written[owner]
+        return original(instance, tx, name)
+
+    return mock.patch.object(UserDefinedObjectVariable, method, get_attribute)
 
 
 class _WithSettings:

@@ -80,7 +80,7 @@ def _lines(now: Stats, counted: Counters, gave_up: bool, is_process: bool) -> It
     executors = list(counted.executors)
     yield from _waiting_lines(executors)
     yield from _cut_lines(executors)
-    yield f"\nTraces: {now.traces} made, and {now.compiles} distinct pieces given to the compiler."
+    yield f"\nTraces: {now.traces} made in this process, and {now.compiles} distinct pieces given to the compiler."
     yield f"  Callers have waited {now.preparing_seconds:.1f} s for tracing, loading, compiling and capturing."
     for name, traces in Counter((each.name, each.trace.device) for each in executors).items():
         yield f"  {traces} in use for {name[0]} on {name[1]}."

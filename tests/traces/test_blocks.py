@@ -158,6 +158,61 @@ def test_a_change_between_layers(between):
     check(Stack(lambda layer, x, shared: x + shared.count + len(shared.seen), between))
 
 
+WRITES = {
+    "an item of a list": lambda layer: layer.shifts.__setitem__(0, 5.0),
+    "an item of a dict": lambda layer: layer.options.__setitem__("gain", 5.0),
+    "its own dict": lambda layer: layer.__dict__.__setitem__("scale", 5.0),
+    "a buffer": lambda layer: setattr(layer, "gain", torch.full((), 5.0)),
+    "a submodule": lambda layer: setattr(layer, "act", layer.spare),
+}
+
+
+@pytest.mark.parametrize("index", [1, ODD_ONE])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_layer_before_the_loop(write, index):
+    class Steered(Stack):
+        def forward(self, x):
+            change(self.layers[index])
+            return super().forward(x)
+
+    model, change = Steered(lambda layer, x, shared: x + layer.options["gain"] + layer.gain), WRITES[write]
+    for layer in model.layers:
+        layer.options, layer.spare = {"gain": 0.0}, nn.Sigmoid()
+        layer.register_buffer("gain", torch.zeros(()))
+    plain, x = copy.deepcopy(model), torch.randn(2, 4)
+    runner = Runner(model, Config(compiler="eager"), {"x": PerToken(torch.float32, 4)})
+    assert_close(runner.run(Batch(2, 2, True), x=x), plain(x))
+    assert cgbackend.stats().traces and set(cgbackend.stats().reasons) <= {Reason.WARM_UP}
+
+
+@pytest.mark.parametrize("pick", [lambda own: own[0], lambda own: own], ids=["a tensor", "a tuple"])
+def test_a_layer_that_returns_its_own_tensor_unused(pick, traced_blocks):
+    class Summing(Stack):
+        def forward(self, x):
+            for layer in self.layers:
+                x, own = layer(x, None)
+                x = x + (own[0] if isinstance(own, tuple) else own)
+            return x
+
+    model = Summing(lambda layer, x, shared: (x, pick(layer.own)))
+    for layer in model.layers:
+        layer.own = (torch.randn(4),)
+    check(model)
+    assert len(set(traced_blocks)) == 2
+
+
+def test_a_class_attribute_that_the_loop_writes():
+    class Scaled(nn.Module):
+        factor = 1.0
+
+        def forward(self, x, shared):
+            return x + self.factor
+
+    model = Stack(between=lambda index, shared: setattr(Scaled, "factor", float(index)))
+    model.layers = nn.ModuleList(Scaled() for _ in range(DEPTH))
+    check(model)
+
+
 def test_a_layer_under_autocast():
     class Mixed(Stack):
         def forward(self, x):
@@ -261,7 +316,7 @@ FAMILIES = {
         6 + 3,
     ),
 }
-"""With the blocks that are traced for a prompt and for decode. In a prompt, a recurrent layer fills its cache's dicts."""
+"""With the blocks traced for a prompt and for decode. In a prompt, a recurrent layer fills its cache's dicts."""
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch._dynamo import variables
 from torch._dynamo.source import TensorPropertySource
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
-from torch._guards import Source
+from torch._guards import ChainedSource, Source
 
 from cgbackend._torch.blocks.likeness import Likeness, Pairs, fake_of, layout, require
 from cgbackend._torch.blocks.recording import Recording
@@ -83,6 +83,7 @@ class Copy:
         self.like = Likeness(tx.output.side_effects)
         self._pair_calls(module, arguments)
         self._pair_own_objects()
+        self._check_containers()
         self._check_what_was_seen(template.witness, changes)
         self._pair_own_tensors()
         self._check_inputs(template.witness)
@@ -131,6 +132,15 @@ class Copy:
         require(all(variable.source and self.under_roots(variable.source.name) for variable in self.own.values()))
         require(not any(id(items) in self.own for items in self.lists))
 
+    def _check_containers(self) -> None:
+        """The real lists and dicts were compared, and they lack what the trace has put into them."""
+        effects, roots = self.tx.output.side_effects, self.like.roots
+        under_either = any_of(source.name for source in (*roots, *roots.values())).match
+        for variable in effects.id_to_variable.values():
+            if variable.source is not None and not is_object(variable) and effects.is_modified(variable):
+                require(id(variable) not in self.own and id(variable) not in self.twins)
+                require(not isinstance(variable.source, ChainedSource) or not under_either(variable.source.name))
+
     def _check_what_was_seen(self, witness: Recording, changes: list[tuple[int, Any]]) -> None:
         block, own = self.block, self.own.keys()
         given = {id(old) for old, _ in self.like.variables.differing()}
@@ -160,6 +170,7 @@ class Copy:
             require(type(twin) is variables.TensorVariable and twin.as_proxy().node.op == "placeholder")
             old, new = fake_of(node), fake_of(twin.as_proxy().node)
             require(all(a == b for a, b in zip((*old.shape, *old.stride()), (*new.shape, *new.stride()), strict=True)))
+            require(layout(old)[2:] == layout(new)[2:])
             nodes.add(node, twin.as_proxy().node)
             self.like.variables.add(output.side_effects[node.meta["grapharg"].example], twin)
 

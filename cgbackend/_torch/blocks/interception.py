@@ -153,6 +153,9 @@ class Blocks:
         witness = next((each for each in reversed(witnesses) if each.path == block.path), None)
         writes = self.output.side_effects.store_attr_mutations
         if witness is not None and block.has_followed_all(self.output.guards) and can_be_copied(block, writes):
+            # Only now, since a tensor that the block merely returns or keeps has just become an input.
+            placeholders = self.output.graph.find_nodes(op="placeholder")
+            block.graph_inputs = [(node.meta["grapharg"].source, node) for node in placeholders]
             self.templates.append(Template(block, witness))
         self._forget_if_settings_changed()
         return block.result
@@ -164,7 +167,6 @@ def _take_nodes(block: Recording, graph: fx.Graph, last_before: fx.Node | None) 
         lambda node: node is not last_before and node.op != "placeholder", reversed(graph.nodes)
     )
     block.nodes = list(added)[::-1]
-    block.graph_inputs = [(node.meta["grapharg"].source, node) for node in graph.find_nodes(op="placeholder")]
     inside = set(block.nodes)
     taken = [node for each in block.nodes for node in each.all_input_nodes if node not in inside]
     block.inputs = {node: layout(fake_of(node)) if isinstance(fake_of(node), Tensor) else None for node in taken}
