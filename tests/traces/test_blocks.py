@@ -201,6 +201,7 @@ def test_a_layer_that_returns_its_own_tensor_unused(pick, traced_blocks):
     assert len(set(traced_blocks)) == 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="an older Dynamo does not trace a write to a class")
 def test_a_class_attribute_that_the_loop_writes():
     class Scaled(nn.Module):
         factor = 1.0

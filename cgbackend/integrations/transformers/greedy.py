@@ -53,7 +53,7 @@ def can_join(traced: Traced) -> bool:
 
 def _position_of(tensor: Tensor, args: Sequence[Any]) -> int | None:
     """The model reads its tokens, and maybe its positions, from the very memory that the choice writes."""
-    return next((i for i, arg in enumerate(args) if isinstance(arg, Tensor) and arg.is_set_to(tensor)), None)
+    return next((i for i, arg in enumerate(args) if type(arg) is Tensor and arg.is_set_to(tensor)), None)
 
 
 def _with_choice(trace: Trace, rows: Rows, given: dict[str, int | None], keeps_outputs: bool) -> Trace:
