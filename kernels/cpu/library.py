@@ -29,6 +29,7 @@ class _Library:
         """It is loaded, or cannot be built."""
         self.job: Job | None = None
         self.roots: set[Root] = set()
+        self.kept_in: set[Path] = set()
 
     @signals.passing_on_errors
     @scope.preparing()
@@ -45,9 +46,11 @@ class _Library:
                 log("cgbackend's CPU kernels cannot be built, so slower PyTorch forms run: %s", error)
                 self.is_settled = True
             for folder in (Folder(root, "native", _FLAGS) for root in self.roots if self.contents):
-                if not folder.names() or folder.read("library") is None:
-                    folder.write("library", self.contents)
-                folder.touch("library")
+                if folder.path not in self.kept_in:
+                    self.kept_in.add(folder.path)
+                    if not folder.names() or folder.read("library") is None:
+                        folder.write("library", self.contents)
+                    folder.touch("library")
 
     def _find_or_build(self, may_order: bool) -> None:
         if self.is_settled:
