@@ -13,10 +13,10 @@ from torch._dynamo.source import TensorPropertySource
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._guards import ChainedSource, Source
 
-from cgbackend._torch.blocks.likeness import Likeness, Pairs, fake_of, layout, require
+from cgbackend._torch.blocks.likeness import Likeness, Pairs, layout, require
 from cgbackend._torch.blocks.recording import Recording
 from cgbackend._torch.dynamo import _is_new
-from cgbackend._torch.graphs import running_again
+from cgbackend._torch.graphs import example, running_again
 from cgbackend._torch.guards import value_at
 
 _ORIGIN = "cgbackend_copy_of"
@@ -47,7 +47,7 @@ def can_be_copied(block: Recording, writes: dict[Any, Any]) -> bool:
     names = [node.target if node.op == "call_method" else getattr(node.target, "__name__", "") for node in block.nodes]
     if not block.nodes or not block.is_sealed or any(map(_reshapes_in_place, names)):
         return False
-    given = {fake_of(node).untyped_storage(): fake_of(node) for node, kept in block.inputs.items() if kept}
+    given = {example(node).untyped_storage(): example(node) for node, kept in block.inputs.items() if kept}
     made: dict[Any, Tensor] = {}
 
     def can_leave(variable: Any) -> bool:
@@ -60,7 +60,7 @@ def can_be_copied(block: Recording, writes: dict[Any, Any]) -> bool:
         if kind is not variables.TensorVariable or variable.proxy.node not in block.nodes:
             return kind in (variables.ConstantVariable, variables.SymNodeVariable, variables.TensorVariable)
         # It is the one tensor in new memory that leaves the block, or an input that was written in place.
-        fake = fake_of(variable.proxy.node)
+        fake = example(variable.proxy.node)
         storage, block.outputs[variable.proxy.node] = fake.untyped_storage(), layout(fake)
         is_whole = given.get(storage, made.setdefault(storage, fake)) is fake
         return is_whole and not fake.requires_grad and variable not in writes
@@ -168,7 +168,7 @@ class Copy:
             require(isinstance(value, Tensor) and value is self.like.objects.get(node.meta["grapharg"].example))
             twin = VariableBuilder(self.tx, renamed)(value).realize()
             require(type(twin) is variables.TensorVariable and twin.as_proxy().node.op == "placeholder")
-            old, new = fake_of(node), fake_of(twin.as_proxy().node)
+            old, new = example(node), example(twin.as_proxy().node)
             require(all(a == b for a, b in zip((*old.shape, *old.stride()), (*new.shape, *new.stride()), strict=True)))
             require(layout(old)[2:] == layout(new)[2:])
             nodes.add(node, twin.as_proxy().node)
@@ -176,13 +176,13 @@ class Copy:
 
     def _check_inputs(self, witness: Recording) -> None:
         storages, sizes = Pairs(), self.tx.output.shape_env
-        require(all(_is_same(layout(fake_of(node)), kept, sizes) for node, kept in self.block.outputs.items()))
+        require(all(_is_same(layout(example(node)), kept, sizes) for node, kept in self.block.outputs.items()))
         for node, kept in self.block.inputs.items():
             twin = self.like.nodes.get(node)
             require(twin is node or node not in witness.inputs)
             if kept is not None:
-                require(_is_same(layout(fake_of(twin)), kept, sizes))
-                storages.add(fake_of(node).untyped_storage(), fake_of(twin).untyped_storage())
+                require(_is_same(layout(example(twin)), kept, sizes))
+                storages.add(example(node).untyped_storage(), example(twin).untyped_storage())
 
     def _renamed(self, source: Any) -> Any:
         if source in self.like.roots:
@@ -194,9 +194,9 @@ class Copy:
     def make(self) -> Any:
         graph, block = self.tx.output.graph, self.block
         self.copies = {node: self.like.nodes.get(node) for node in block.inputs}
-        self.fakes = {id(fake_of(old)): fake_of(new) for old, new in self.copies.items()}
+        self.fakes = {id(example(old)): example(new) for old, new in self.copies.items()}
         for node in block.nodes:
-            if isinstance(fake_of(node), _SIZES):
+            if isinstance(example(node), _SIZES):
                 self.copies[node] = node
             else:
                 self.copies[node] = graph.node_copy(node, self.copies.__getitem__)

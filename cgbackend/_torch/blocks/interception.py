@@ -15,8 +15,9 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.base import MutationType
 
 from cgbackend._torch.blocks.copying import Copy, Template, any_of, can_be_copied, is_object, is_older
-from cgbackend._torch.blocks.likeness import Likeness, fake_of, layout
+from cgbackend._torch.blocks.likeness import Likeness, layout
 from cgbackend._torch.blocks.recording import Recording, is_whole_number
+from cgbackend._torch.graphs import example
 from cgbackend._torch.guards import thread_settings
 from cgbackend._torch.unguarded import _around
 
@@ -169,4 +170,4 @@ def _take_nodes(block: Recording, graph: fx.Graph, last_before: fx.Node | None) 
     block.nodes = list(added)[::-1]
     inside = set(block.nodes)
     taken = [node for each in block.nodes for node in each.all_input_nodes if node not in inside]
-    block.inputs = {node: layout(fake_of(node)) if isinstance(fake_of(node), Tensor) else None for node in taken}
+    block.inputs = {node: layout(example(node)) if isinstance(example(node), Tensor) else None for node in taken}

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import variables
 
+from cgbackend._torch.graphs import example
+
 _CONSTANTS = (bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
 _SEQUENCES = (variables.TupleVariable, variables.ListVariable, variables.lists.SizeVariable)
 _PLAIN_SIZE = type("Plain", (), {}).__basicsize__
@@ -115,7 +117,7 @@ class Likeness:
         elif kind is variables.TensorVariable:
             self.variables.add(old, new)
             if self.nodes.add(old.proxy.node, new.proxy.node):
-                require(layout(fake_of(old.proxy.node)) == layout(fake_of(new.proxy.node)))
+                require(layout(example(old.proxy.node)) == layout(example(new.proxy.node)))
                 require(not self.writes_to(old) and not self.writes_to(new))
                 if old.source or new.source:
                     self._pair_inputs(old, new)
@@ -156,10 +158,6 @@ def real_value(variable: Any) -> Any:
     argument: Any = variable.proxy.node.meta.get("grapharg")
     require(argument is not None)
     return argument.example
-
-
-def fake_of(node: torch.fx.Node) -> Any:
-    return node.meta.get("example_value")
 
 
 def layout(tensor: Tensor) -> tuple[Any, ...]:
