@@ -183,6 +183,7 @@ def test_a_write_to_a_layer_before_the_loop(write, index):
     runner = Runner(model, Config(compiler="eager"), {"x": PerToken(torch.float32, 4)})
     assert_close(runner.run(Batch(2, 2, True), x=x), plain(x))
     assert cgbackend.stats().traces and set(cgbackend.stats().reasons) <= {Reason.WARM_UP}
+    check(model, plain, runner)
 
 
 @pytest.mark.parametrize("pick", [lambda own: own[0], lambda own: own], ids=["a tensor", "a tuple"])
@@ -292,7 +293,7 @@ def test_one_layer_that_is_used_many_times(traced_blocks):
 def test_the_trace_is_the_one_that_dynamo_would_have_made(monkeypatch):
     def traces():
         model, plain = twins(layers=4)
-        generate_unwatched(model, plain, prompts(5))
+        assert generate_unwatched(model, plain, prompts(5))[1]["FULL"] >= 4
         return [traced.record for traced in enabled_for(model).traced.table.traces]
 
     copied = traces()
@@ -339,8 +340,7 @@ def test_lora_layers(traced_blocks):
     assert len(set(traced_blocks)) == 2
 
 
-def test_hooks_in_copies_are_held_to_the_static_cache_s_rules():
-
+def test_hooks_on_equal_layers_are_held_to_the_static_cache_s_rules():
     def sums_the_mask(module, args, kwargs, out):
         mask = kwargs["attention_mask"]
         return out + (0 if mask is None else mask.float().mean())
