@@ -58,6 +58,12 @@ def _needs_gradients(graph: fx.Graph) -> bool:
     return any(t.grad_fn is not None and (id(t) not in given or t._version) for t in made)
 
 
+def _pinned(conditions: Sequence[sympy.Basic]) -> dict[sympy.Symbol, Size]:
+    """The sizes that a condition fixes. Where sizes may be 1, torch leaves some a symbol and makes others a number."""
+    pairs = (pair for each in conditions if isinstance(each, sympy.Eq) for pair in (each.args, each.args[::-1]))
+    return {symbol: int(value) for symbol, value in pairs if symbol.is_Symbol and value.is_Integer}
+
+
 class _Lowering:
     def __init__(self, gm: fx.GraphModule, graph: fx.Graph, splitting_ops: Collection[str]) -> None:
         """`graph` is that of `gm`, or a rewritten copy."""
@@ -98,6 +104,7 @@ class _Lowering:
                 extra, symbol = size.as_coeff_Add()
                 self.renames[old], hints[symbol] = size, hints[old] - extra
                 trace.symbols.setdefault(symbol, f"a[{index}].size({axis}) - {extra}")
+        self.renames = _pinned(conditions) | self.renames
         self.add_inputs(example_inputs, hints)
         trace.hints = {symbol: int(hints[symbol]) for symbol in trace.symbols}
         conditions = [substitute(condition, self.renames) for condition in conditions]

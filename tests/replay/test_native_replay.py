@@ -37,6 +37,14 @@ def through_enable():
     assert steps["FULL"] == 4
 
 
+def through_a_trace_for_one_row():
+    models = twins(compiler="inductor")
+    for model in models:
+        model.model.embed_tokens.register_forward_hook(lambda module, args, out: out if len(out) == 1 else -out)
+    _, steps = generate_unwatched(*models, prompts(5))
+    assert steps["FULL"] == 4
+
+
 def through_model_compile():
     model, plain = tiny_model(layers=1), tiny_model(layers=1)
     model.compile(backend="cgbackend")
@@ -57,6 +65,7 @@ def through_a_runner():
     ("route", "attention"),
     [
         (through_enable, "decode_attention"),
+        (through_a_trace_for_one_row, "decode_attention"),
         (through_model_compile, "decode_attention"),
         (through_a_runner, "paged_attention"),
     ],
