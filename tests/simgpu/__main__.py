@@ -17,6 +17,7 @@ def environment():
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         "TRITON_CACHE_DIR": str(cache / "triton"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of workers costs more to start than it saves on small kernels
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # or that allocator would ask NVML, which is not simulated
     }
     required = {
         "SIMGPU_DRIVER": str(driver),

@@ -1,7 +1,8 @@
-// What the one device says of itself: it is an H100, with less memory.
+// What the devices say of themselves. Each is an H100 with less memory, but for what SIMGPU_CARD changes.
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
@@ -11,14 +12,25 @@ using namespace simgpu;
 
 namespace {
 
-constexpr int kCapability = 9;
 constexpr int kMaxThreadsPerBlock = 1024;
-constexpr int kMaxSharedBytes = 232448;
 constexpr int kRegistersPerThread = 32;
 constexpr int kBlocksPerMultiprocessor = 2;
 
+int setting(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+
+// By compute capability, the most shared memory for one block. From the CUDA Programming Guide's specifications.
+const std::map<int, int> shared_bytes = {{75, 65536},  {80, 166912}, {86, 101376},
+                                         {89, 101376}, {90, 232448}, {120, 101376}};
+const int kCapability = setting("SIMGPU_CARD", 90);
+const int kMaxSharedBytes = shared_bytes.at(kCapability);
+
+thread_local int device_in_use = 0;
+int contexts[kMaxDevices];
+
 const std::map<cudaDeviceAttr, int> attributes = {
-    {cudaDevAttrComputeCapabilityMajor, kCapability},
+    {cudaDevAttrComputeCapabilityMajor, kCapability / 10},
+    {cudaDevAttrComputeCapabilityMinor, kCapability % 10},
+    {cudaDevAttrMemoryPoolsSupported, 1},
     {cudaDevAttrMultiProcessorCount, 132},
     {cudaDevAttrWarpSize, 32},
     {cudaDevAttrMaxThreadsPerBlock, kMaxThreadsPerBlock},
@@ -32,7 +44,7 @@ const std::map<cudaDeviceAttr, int> attributes = {
     {cudaDevAttrMaxGridDimZ, 65535},
     {cudaDevAttrMaxSharedMemoryPerBlock, 49152},
     {cudaDevAttrMaxSharedMemoryPerBlockOptin, kMaxSharedBytes},
-    {cudaDevAttrMaxSharedMemoryPerMultiprocessor, 233472},
+    {cudaDevAttrMaxSharedMemoryPerMultiprocessor, kMaxSharedBytes + 1024},
     {cudaDevAttrMaxRegistersPerBlock, 65536},
     {cudaDevAttrMaxRegistersPerMultiprocessor, 65536},
     {cudaDevAttrTotalConstantMemory, 65536},
@@ -50,13 +62,11 @@ int attribute(cudaDeviceAttr name) {
 
 int num_devices() {
   const char* visible = getenv("CUDA_VISIBLE_DEVICES");
-  return !visible || visible[0] == '0';
+  if (visible && visible[0] != '0') return 0;
+  return std::min(setting("SIMGPU_DEVICES", 1), kMaxDevices);
 }
 
-CUcontext the_context() {
-  static int context;
-  return reinterpret_cast<CUcontext>(&context);
-}
+CUcontext context_of(int device) { return reinterpret_cast<CUcontext>(&contexts[device]); }
 
 // Most calls here only hand back one value.
 template <typename Result = cudaError_t, typename T, typename Value>
@@ -74,8 +84,16 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return *count ? cudaSuccess : report(cudaErrorNoDevice);
 }
 
-cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : report(cudaErrorInvalidDevice); }
-cudaError_t cudaGetDevice(int* device) { return answer(device, 0); }
+int simgpu::current_device() { return device_in_use; }
+
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= num_devices()) return report(cudaErrorInvalidDevice);
+  device_in_use = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) { return answer(device, device_in_use); }
+cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return answer(can, 0); }
 cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
 cudaError_t cudaRuntimeGetVersion(int* version) { return answer(version, CUDART_VERSION); }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) { return answer(value, attribute(name)); }
@@ -88,8 +106,9 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   *properties = {};
-  strcpy(properties->name, "NVIDIA H100 (simulated)");
-  properties->major = kCapability;
+  strcpy(properties->name, kCapability == 90 ? "NVIDIA H100 (simulated)" : "NVIDIA GPU (simulated)");
+  properties->major = attribute(cudaDevAttrComputeCapabilityMajor);
+  properties->minor = attribute(cudaDevAttrComputeCapabilityMinor);
   properties->totalGlobalMem = kDeviceBytes;
   properties->multiProcessorCount = attribute(cudaDevAttrMultiProcessorCount);
   properties->warpSize = attribute(cudaDevAttrWarpSize);
@@ -116,7 +135,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* function, const void*) {
   *function = {};
   function->maxThreadsPerBlock = kMaxThreadsPerBlock;
   function->numRegs = kRegistersPerThread;
-  function->ptxVersion = function->binaryVersion = 10 * kCapability;
+  function->ptxVersion = function->binaryVersion = kCapability;
   function->maxDynamicSharedSizeBytes = kMaxSharedBytes;
   return cudaSuccess;
 }
@@ -134,12 +153,15 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   return cudaSuccess;
 }
 
-CUresult cuDeviceGet(CUdevice* device, int) { return answer<CUresult>(device, 0); }
+CUresult cuDeviceGet(CUdevice* device, int index) { return answer<CUresult>(device, index); }
 CUresult cuDeviceGetCount(int* count) { return answer<CUresult>(count, num_devices()); }
 CUresult cuDriverGetVersion(int* version) { return answer<CUresult>(version, CUDART_VERSION); }
-CUresult cuCtxGetDevice(CUdevice* device) { return answer<CUresult>(device, 0); }
-CUresult cuCtxGetCurrent(CUcontext* context) { return answer<CUresult>(context, the_context()); }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return answer<CUresult>(context, the_context()); }
+CUresult cuCtxGetDevice(CUdevice* device) { return answer<CUresult>(device, device_in_use); }
+CUresult cuCtxGetCurrent(CUcontext* context) { return answer<CUresult>(context, context_of(device_in_use)); }
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return answer<CUresult>(context, context_of(device));
+}
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
   *flags = 0;

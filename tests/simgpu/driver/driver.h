@@ -35,6 +35,7 @@ enum Counter {
 };
 extern std::atomic<long> counters[kNumCounters];
 
+constexpr int kMaxDevices = 2;
 constexpr size_t kDeviceBytes = size_t{16} << 30;
 
 // Guards streams, captures and allocations. It is never held while work runs, since that may need Python's lock.
@@ -57,6 +58,9 @@ struct Capture {
 
 // For each stream of a capture, how many of its pieces of work come before some point of the graph.
 using Progress = std::map<cudaStream_t, long>;
+
+// device.cpp
+int current_device();  // this thread's
 
 // errors.cpp
 cudaError_t report(cudaError_t error);  // keeps an error for cudaGetLastError, and returns it

@@ -5,6 +5,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <utility>
 
 #include "driver.h"
 
@@ -15,13 +16,14 @@ namespace {
 struct Allocation {
   size_t bytes;
   cudaMemoryType type;
+  int device;
 };
 
 constexpr size_t kGranule = size_t{2} << 20;
-constexpr size_t kAddressSpace = size_t{1} << 40;
+constexpr size_t kAddressSpace = size_t{1} << 44;
 
 std::map<const char*, Allocation> allocations;
-size_t device_bytes_used = 0;
+size_t bytes_used[kMaxDevices] = {};
 char* space_start = nullptr;
 char* next_address = nullptr;
 
@@ -31,7 +33,11 @@ cudaMemoryType type_of(const void* address, size_t bytes = 1) {
   auto after = allocations.upper_bound(start);
   if (after == allocations.begin()) return cudaMemoryTypeUnregistered;
   auto [base, allocation] = *std::prev(after);
-  return start + bytes <= base + allocation.bytes ? allocation.type : cudaMemoryTypeUnregistered;
+  const char* end = base + allocation.bytes;
+  for (; end < start + bytes && after != allocations.end() && after->first == end; after++) {
+    end += after->second.bytes;  // pages that were mapped side by side
+  }
+  return start + bytes <= end ? allocation.type : cudaMemoryTypeUnregistered;
 }
 
 bool is_pageable(const void* address) {
@@ -39,21 +45,45 @@ bool is_pageable(const void* address) {
   return address < space_start || address >= next_address;
 }
 
-cudaError_t allocate(void** address, size_t bytes, cudaMemoryType type) {
+// Addresses with no memory behind them yet, or null.
+char* reserve(size_t bytes) {
   Lock lock(state_mutex);
   if (!space_start) {
     void* space = mmap(nullptr, kAddressSpace, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (space == MAP_FAILED) return report(cudaErrorMemoryAllocation);
+    if (space == MAP_FAILED) return nullptr;
     space_start = next_address = static_cast<char*>(space);
   }
   size_t span = (bytes / kGranule + 2) * kGranule;  // with a gap that nothing may touch
-  if (next_address + span > space_start + kAddressSpace || mprotect(next_address, bytes, PROT_READ | PROT_WRITE)) {
-    return report(cudaErrorMemoryAllocation);
-  }
-  *address = next_address;
-  allocations[next_address] = {bytes, type};
-  next_address += span;
-  if (type == cudaMemoryTypeDevice) device_bytes_used += bytes;
+  if (next_address + span > space_start + kAddressSpace) return nullptr;
+  return std::exchange(next_address, next_address + span);
+}
+
+bool map(char* address, size_t bytes, cudaMemoryType type) {
+  Lock lock(state_mutex);
+  bool fits = type != cudaMemoryTypeDevice || bytes <= kDeviceBytes - bytes_used[current_device()];
+  if (!address || !fits || mprotect(address, bytes, PROT_READ | PROT_WRITE)) return false;
+  allocations[address] = {bytes, type, current_device()};
+  if (type == cudaMemoryTypeDevice) bytes_used[current_device()] += bytes;
+  return true;
+}
+
+// Returns the size of what was mapped at this address, or 0.
+size_t unmap(void* address) {
+  Lock lock(state_mutex);
+  auto entry = allocations.extract(static_cast<char*>(address));
+  if (!entry) return 0;
+  auto [bytes, type, device] = entry.mapped();
+  if (type == cudaMemoryTypeDevice) bytes_used[device] -= bytes;
+  madvise(address, bytes, MADV_DONTNEED);
+  mprotect(address, bytes, PROT_NONE);
+  return std::max<size_t>(bytes, 1);
+}
+
+cudaError_t allocate(void** address, size_t bytes, cudaMemoryType type) {
+  char* start = reserve(bytes);
+  if (!map(start, bytes, type)) return report(cudaErrorMemoryAllocation);
+  counters[type == cudaMemoryTypeDevice ? kMalloc : kHostAlloc]++;
+  *address = start;
   return cudaSuccess;
 }
 
@@ -62,14 +92,7 @@ cudaError_t release(void* address, const char* name) {
   if (!address) return cudaSuccess;
   if (auto error = check_unsafe_call(name)) return error;
   if (auto error = wait_for_device()) return error;
-  Lock lock(state_mutex);
-  auto entry = allocations.extract(static_cast<char*>(address));
-  if (!entry) return report(cudaErrorInvalidValue);
-  auto [bytes, type] = entry.mapped();
-  if (type == cudaMemoryTypeDevice) device_bytes_used -= bytes;
-  madvise(address, bytes, MADV_DONTNEED);
-  mprotect(address, bytes, PROT_NONE);
-  return cudaSuccess;
+  return unmap(address) ? cudaSuccess : report(cudaErrorInvalidValue);
 }
 
 cudaError_t check_address(const void* address, size_t bytes) {
@@ -108,15 +131,11 @@ extern "C" bool simgpu_device_can_access(const void* address, size_t bytes) {
 
 cudaError_t cudaMalloc(void** address, size_t bytes) {
   if (auto error = check_unsafe_call("cudaMalloc")) return error;
-  Lock lock(state_mutex);
-  if (bytes > kDeviceBytes - device_bytes_used) return report(cudaErrorMemoryAllocation);
-  counters[kMalloc]++;
   return allocate(address, bytes, cudaMemoryTypeDevice);
 }
 
 cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned) {
   if (auto error = check_unsafe_call("cudaHostAlloc")) return error;
-  counters[kHostAlloc]++;
   return allocate(address, bytes, cudaMemoryTypeHost);
 }
 
@@ -124,8 +143,49 @@ cudaError_t cudaFree(void* address) { return release(address, "cudaFree"); }
 
 cudaError_t cudaFreeHost(void* address) { return release(address, "cudaFreeHost"); }
 
+// For torch's `backend:cudaMallocAsync`. A graph's own allocations are not simulated.
+
+cudaError_t cudaMallocAsync(void** address, size_t bytes, cudaStream_t stream) {
+  if (stream_of(stream).capture) return report(cudaErrorNotSupported);
+  return allocate(address, bytes, cudaMemoryTypeDevice);
+}
+
+cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
+  return enqueue(stream, [address] { return unmap(address) ? cudaSuccess : cudaErrorInvalidValue; });
+}
+
+cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t, cudaMemPoolAttr, void* value) {
+  *static_cast<uint64_t*>(value) = bytes_used[current_device()];
+  return cudaSuccess;
+}
+
+// For torch's `expandable_segments`, which maps pages into a range of addresses as it needs them.
+
+CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t, CUdeviceptr, unsigned long long) {
+  *address = reinterpret_cast<CUdeviceptr>(reserve(bytes));
+  return *address ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t, const CUmemAllocationProp*, unsigned long long) {
+  static std::atomic<CUmemGenericAllocationHandle> last;
+  *handle = ++last;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t, CUmemGenericAllocationHandle, unsigned long long) {
+  return map(reinterpret_cast<char*>(address), bytes, cudaMemoryTypeDevice) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
+  for (size_t done = 0, page; done < bytes; done += page) {
+    page = unmap(reinterpret_cast<void*>(address + done));
+    if (!page) return CUDA_ERROR_INVALID_VALUE;
+  }
+  return CUDA_SUCCESS;
+}
+
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  *free = kDeviceBytes - device_bytes_used;
+  *free = kDeviceBytes - bytes_used[current_device()];
   *total = kDeviceBytes;
   return cudaSuccess;
 }
@@ -146,6 +206,10 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (is_pageable(from)) return copy_from_pageable(to, from, bytes, stream);
   if (auto error = launch(stream, work)) return error;
   return is_pageable(to) ? wait_for_stream(stream) : cudaSuccess;
+}
+
+cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t bytes, cudaStream_t stream) {
+  return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
 }
 
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {

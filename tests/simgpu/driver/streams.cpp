@@ -14,8 +14,8 @@ std::recursive_mutex simgpu::state_mutex;
 
 namespace {
 
-CUstream_st default_stream;
-std::vector<CUstream_st*> streams = {&default_stream};
+CUstream_st default_streams[kMaxDevices];
+std::vector<CUstream_st*> streams = {&default_streams[0], &default_streams[1]};
 bool lagging = false;
 
 // Runs held work up to a position, and returns its first error.
@@ -67,8 +67,8 @@ cudaError_t check_event_call(cudaEvent_t event, const char* name) {
 }  // namespace
 
 CUstream_st& simgpu::stream_of(cudaStream_t handle) {
-  if (handle == nullptr || handle == cudaStreamLegacy || handle == cudaStreamPerThread) return default_stream;
-  return *handle;
+  bool is_default = handle == nullptr || handle == cudaStreamLegacy || handle == cudaStreamPerThread;
+  return is_default ? default_streams[current_device()] : *handle;
 }
 
 cudaError_t simgpu::enqueue(cudaStream_t handle, Work work) {
@@ -162,7 +162,7 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
   return query(stream, stream.given);
 }
 
-// The device includes every capturing stream, whatever its thread and mode.
+// The device includes every capturing stream, whatever its thread and mode. Two devices count as one here.
 cudaError_t cudaDeviceSynchronize() {
   if (auto error = invalidate_all("cudaDeviceSynchronize")) return error;
   return wait_for_device();

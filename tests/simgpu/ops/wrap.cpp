@@ -1,7 +1,7 @@
 // Wraps every ATen op that has a CUDA kernel. The real op runs first, for its checks, allocations and launches, and its
 // CPU form is then put on the same stream to give the values.
 #include <c10/cuda/CUDAException.h>
-#include <c10/cuda/CUDAStream.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <torch/library.h>
 
 #include <set>
@@ -25,6 +25,14 @@ const std::set<std::string> kReadOnHost = {
     "aten::masked_select", "aten::nonzero",  "aten::unique_consecutive", "aten::unique_dim",
 };
 
+std::optional<c10::Device> device_of(const Stack& arguments) {
+  for (const c10::IValue& value : arguments) {
+    if (value.isTensor() && value.toTensor().is_cuda()) return value.toTensor().device();
+    if (value.isTensorList() && value.toListRef().size()) return device_of(value.toListRef().vec());
+  }
+  return std::nullopt;
+}
+
 class Wrapper : public c10::OperatorKernel {
  public:
   explicit Wrapper(const c10::OperatorHandle& op)
@@ -35,6 +43,7 @@ class Wrapper : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     size_t first = stack->size() - op.schema().arguments().size();
     Stack arguments(stack->begin() + first, stack->end());
+    c10::cuda::OptionalCUDAGuard on_its_device(device_of(arguments));
     if (reads_on_host_) {
       wait_as_a_read_does();
       stack->resize(first);
@@ -42,8 +51,8 @@ class Wrapper : public c10::OperatorKernel {
       return;
     }
 
-    // The outermost op gives the values of those that it calls. The driver itself copies to and from the host.
-    bool crosses_devices = is_copy_ && arguments[0].toTensor().is_cuda() != arguments[1].toTensor().is_cuda();
+    // The outermost op gives the values of those that it calls. The driver itself copies between devices.
+    bool crosses_devices = is_copy_ && arguments[0].toTensor().device() != arguments[1].toTensor().device();
     if (OpScope::active() || crosses_devices) return real_.callBoxed(op, keys, stack);
 
     RandomState random = random_state(op, arguments);
