@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from cgbackend import _torch, scope
 from cgbackend.config import Config
+from cgbackend.graphs import timing
 from cgbackend.graphs.store import stores
 from cgbackend.program.compile import forget_code
 from cgbackend.scope import Scope, forking
@@ -118,4 +119,5 @@ def reset(of: Any = None) -> None:
         counters.clear()
     if of is None:
         forget_code()
+        timing.forget()
         PROCESS.frames_given_up = _torch.frames_given_up()

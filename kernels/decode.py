@@ -1,12 +1,17 @@
 """Masked SDPA for one query token, reading only the part of a static cache that is in use."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from cgbackend.kernels import contests
 from cgbackend.kernels.checks import FLOAT_DTYPES, MAX_HEAD_SIZE, expect, expect_cuda_heads, expect_groups
+from cgbackend.kernels.contests import Contest, Rivals
 from cgbackend.kernels.cpu import native
-from cgbackend.kernels.launch import launched
+from cgbackend.kernels.launch import launch_or_raise, launched
 from cgbackend.ops.registry import define_kernel
 
 BLOCK = 32
@@ -99,10 +104,13 @@ def _attention_cuda(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: Tenso
         return out
     # A graph cannot slice at a length on the device. Keys past the extent may hold NaN, so they are replaced by zeros.
     in_use = torch.arange(k.shape[2], device=k.device)[:, None] < extent
-    result, rows, mask = _by_group(out, q, mask, k.shape[1])
-    k, v = k.where(in_use, 0), v.where(in_use, 0)
-    result.copy_(scaled_dot_product_attention(rows.contiguous(), k, v, mask, scale=scale))
-    return out
+    return _sdpa(q, k.where(in_use, 0), v.where(in_use, 0), mask, scale)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    _, rows, mask = _by_group(q, q, mask, k.shape[1])
+    out = scaled_dot_product_attention(rows.contiguous(), k, v, mask, scale=scale)
+    return out.contiguous().view(*q.shape[:3], v.shape[3])
 
 
 decode_attention = define_kernel(
@@ -116,3 +124,57 @@ decode_attention = define_kernel(
 
 `extent` is `mask_extent(mask)`, and no key at or past it is read. A fully masked row gives zeros.
 """
+
+
+def contest(device: torch.device, dtype: torch.dtype, q: Sequence[int], k: Sequence[int], v: Sequence[int]) -> Contest:
+    """For tensors of these shapes."""
+    heads = ("heads", q[1]), ("kv_heads", k[1]), ("head_size", q[3]), ("value_size", v[3])
+    classes = ("batch", contests.class_of(q[0])), ("slots", contests.class_of(k[2]))
+    return Contest("decode_attention", device, dtype, (*classes, *heads))
+
+
+def rivals(contest: Contest) -> Rivals:
+    """On a cache from the middle of the class, of which three quarters are in use."""
+    size: Any = dict(contest.sizes)
+    batch, slots = (max(size[name] // 2, 1) for name in ("batch", "slots"))
+    q = contest.sample(batch, size["heads"], 1, size["head_size"])
+    k, v = (contest.sample(batch, size["kv_heads"], slots, size[name]) for name in ("head_size", "value_size"))
+    mask = (torch.arange(slots, device=q.device) <= slots * 3 // 4).view(1, 1, 1, -1)
+    extent = _extent_output(mask)
+    launch_or_raise("mask_extent", mask, lambda kernels: kernels.raise_extent(extent, mask, BLOCK))
+
+    def ours() -> list[Tensor]:
+        out = _attention_output(q, k, v, mask, extent, None)
+        launch_or_raise("decode_attention", q, lambda kernels: kernels.attend(out, q, k, v, mask, extent, None))
+        return [out]
+
+    return Rivals(ours, lambda: [_sdpa(q, k, v, mask, None)])
+
+
+def _extent_if_used(mask: Tensor) -> Tensor:
+    if contests.is_ever_won("decode_attention", mask.device):
+        return _extent_cuda(mask)
+    return mask.new_full((1,), mask.shape[3], dtype=torch.int32)
+
+
+def _fastest_cuda(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: Tensor, scale: float | None) -> Tensor:
+    if contests.is_won(contest(q.device, q.dtype, q.shape, k.shape, v.shape)):
+        return _attention_cuda(q, k, v, mask, extent, scale)
+    return _sdpa(q, k, v, mask, scale)
+
+
+extent_if_used = define_kernel(
+    "extent_if_used(Tensor mask) -> Tensor",
+    plain=_extent_plain,
+    cuda=_extent_if_used,
+    fake=_extent_output,
+    bind=_bind_extent,
+)
+fastest_attention = define_kernel(
+    "fastest_attention(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor extent, float? scale) -> Tensor",
+    plain=_attention_plain,
+    cuda=_fastest_cuda,
+    fake=_attention_output,
+    bind=_bind_attention,
+)
+"""The backend puts these in place of SDPA: `mask_extent` and `decode_attention`, on CUDA only where they have won."""

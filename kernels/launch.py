@@ -57,23 +57,26 @@ def launching(op: str, tensor: Tensor) -> Iterator[None]:
 
 
 _MODULES = {"mask_extent": "decode", "decode_attention": "decode", "linears": "linears"}
-_WITHOUT_TRITON: set[torch.device] = set()
-"""Devices on which a kernel failed to build. A failed build can take seconds, so it is not tried again."""
+_UNBUILT: set[tuple[str, torch.device]] = set()
+"""Each op whose kernel failed to build on a device. A failed build can take seconds, so it is not tried again."""
+
+Launch = Callable[[ModuleType], None]
+"""Takes the module of an op's Triton form."""
 
 
-def launched(op: str, tensor: Tensor, launch: Callable[[ModuleType], None]) -> bool:
-    """Call `launch` with the module of the op's Triton form, or return False if it cannot be built.
+def launch_or_raise(op: str, tensor: Tensor, launch: Launch) -> None:
+    with launching(op, tensor):
+        launch(importlib.import_module(f"cgbackend.kernels.cuda.{_MODULES[op]}"))
 
-    The backend puts these ops into models that never asked for them, so they must run wherever the model would.
-    """
-    if tensor.device in _WITHOUT_TRITON:
+
+def launched(op: str, tensor: Tensor, launch: Launch) -> bool:
+    """For an op that has another form. Returns False if its kernel cannot be built."""
+    if (op, tensor.device) in _UNBUILT:
         return False
     try:
-        with launching(op, tensor):
-            launch(importlib.import_module(f"cgbackend.kernels.cuda.{_MODULES[op]}"))
+        launch_or_raise(op, tensor, launch)
     except CannotBuild as error:
-        message = f"cgbackend decodes with PyTorch's ops, whose attention reads the whole cache. {error}"
-        warnings.warn(message, stacklevel=2)
-        _WITHOUT_TRITON.add(tensor.device)
+        warnings.warn(f"cgbackend decodes with PyTorch's ops in place of its {op} kernel. {error}", stacklevel=2)
+        _UNBUILT.add((op, tensor.device))
         return False
     return True

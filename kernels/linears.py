@@ -3,12 +3,15 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from cgbackend.kernels import contests
+from cgbackend.kernels.contests import Contest, Rivals
 from cgbackend.kernels.cpu import native
-from cgbackend.kernels.launch import launched
+from cgbackend.kernels.launch import launch_or_raise, launched
 from cgbackend.ops.registry import define_kernel
 
 MOST_WEIGHTS = 3
@@ -56,12 +59,40 @@ def _plain(x: Tensor, weights: Sequence[Tensor], biases: Biases) -> list[Tensor]
     return outs
 
 
+def contest(
+    device: torch.device, dtype: torch.dtype, x: Sequence[int], weights: Sequence[Sequence[int]]
+) -> Contest | None:
+    """For tensors of these shapes. None if the Triton kernel does not take them."""
+    rows, outputs = math.prod(x[:-1]), tuple(weight[0] for weight in weights)
+    sizes = ("rows", contests.class_of(rows)), ("width", x[-1]), ("outputs", outputs)
+    return Contest("linears", device, dtype, sizes) if 0 < rows <= CUDA_ROWS else None
+
+
+def rivals(contest: Contest) -> Rivals:
+    size: Any = dict(contest.sizes)
+    x = contest.sample(size["rows"], size["width"])
+    weights = [contest.sample(outputs, size["width"]) for outputs in size["outputs"]]
+    biases = [None] * len(weights)
+
+    def ours() -> list[Tensor]:
+        outs = _outputs(x, weights, biases)
+        launch_or_raise("linears", x, lambda kernels: kernels.multiply(outs, x, weights, biases, CUDA_ROWS))
+        return outs
+
+    return Rivals(ours, functools.partial(_cublas, x, weights, biases))
+
+
+def _cublas(x: Tensor, weights: Sequence[Tensor], biases: Biases) -> list[Tensor]:
+    return [torch.nn.functional.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+
+
 def _cuda(x: Tensor, weights: Sequence[Tensor], biases: Biases) -> list[Tensor]:
-    if 0 < x.shape[0] <= CUDA_ROWS:
+    found = contest(x.device, x.dtype, x.shape, [weight.shape for weight in weights])
+    if found and contests.is_won(found):
         outs = _outputs(x, weights, biases)
         if launched("linears", x, lambda kernels: kernels.multiply(outs, x, weights, biases, CUDA_ROWS)):
             return outs
-    return [torch.nn.functional.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    return _cublas(x, weights, biases)
 
 
 linears = define_kernel(

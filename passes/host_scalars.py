@@ -30,7 +30,11 @@ def move_host_scalars(trace: Trace) -> None:
     start = next(trace.nodes, None)
     for node in list(trace.nodes):
         about = facts(node)
-        if about.kind in BOUNDARIES and about.kind is not Kind.ATTENTION and not (about.info and about.info.plain):
+        if (
+            about.kind in BOUNDARIES
+            and about.kind is not Kind.ATTENTION
+            and not (about.info and about.info.hides_nothing)
+        ):
             uploads, start = {}, node.next  # the user's op may have changed a scalar that it was not given
         if node not in moved and node not in users:
             continue

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from cgbackend import _torch
 from cgbackend.ops import registry
 from cgbackend.ops.registry import OpInfo
+from cgbackend.passes.devices import gpus_of, split_by_device
 from cgbackend.passes.floats import replace_floats
 from cgbackend.passes.host_scalars import move_host_scalars
 from cgbackend.passes.operators import mend_operators
@@ -34,6 +35,7 @@ def lower(
     example_inputs: Sequence[Any],
     splitting_ops: Collection[str] = (),
     axes: Sequence[tuple[int, int, Size]] = (),
+    may_span_gpus: bool = False,
 ) -> Trace:
     """Raises Unsupported for a graph that must run whole.
 
@@ -46,7 +48,9 @@ def lower(
         raise Unsupported(Reason.GRADIENTS)
     replace_floats(gm)
     opened = open_subclasses(gm, example_inputs)
-    trace = _Lowering(gm, opened.graph, splitting_ops).run(opened.example_inputs, axes)
+    trace = _Lowering(gm, opened.graph, splitting_ops, may_span_gpus).run(opened.example_inputs, axes)
+    if len(gpus_of(trace)) > 1:
+        split_by_device(trace.copy())  # only to see that it can be
     trace.inner = opened.inner
     return trace
 
@@ -65,14 +69,16 @@ def _pinned(conditions: Sequence[sympy.Basic]) -> dict[sympy.Symbol, Size]:
 
 
 class _Lowering:
-    def __init__(self, gm: fx.GraphModule, graph: fx.Graph, splitting_ops: Collection[str]) -> None:
+    def __init__(
+        self, gm: fx.GraphModule, graph: fx.Graph, splitting_ops: Collection[str], may_span_gpus: bool
+    ) -> None:
         """`graph` is that of `gm`, or a rewritten copy."""
         self.gm, self.graph, self.splitting_ops = gm, graph, splitting_ops
         self.renames: dict[sympy.Symbol, Size] = {}
         self.fake_mode: Any = _torch.fake_mode_of(graph)
         if self.fake_mode is None:
             raise Unsupported(Reason.NO_TENSORS)
-        self.trace = Trace(fx.Graph(), [], [], {}, {}, [], self.find_device())
+        self.trace = Trace(fx.Graph(), [], [], {}, {}, [], self.find_device(may_span_gpus))
         self.new: dict[fx.Node, Any] = {}
         """What stands for each of Dynamo's nodes. For an op that works in place, that is its argument."""
         self.created: dict[fx.Node, fx.Node] = {}
@@ -85,14 +91,14 @@ class _Lowering:
         self.in_inference: set[bool] = set()
         self.calling_line = sources.calling_line()
 
-    def find_device(self) -> torch.device:
+    def find_device(self, may_span_gpus: bool) -> torch.device:
         tensors = [t for node in self.graph.nodes for t in _tensors(_torch.example(node))]
         if not all(map(_torch.is_plain, tensors)):
             raise Unsupported(Reason.NOT_DENSE)
         devices = {tensor.device for tensor in tensors} - {torch.device("cpu")}
-        if len(devices) > 1 or any(device.type != "cuda" for device in devices):
+        if (len(devices) > 1 and not may_span_gpus) or any(device.type != "cuda" for device in devices):
             raise Unsupported(Reason.DEVICES, ", ".join(map(str, devices)))
-        return devices.pop() if devices else torch.device("cpu")
+        return min(devices, key=str, default=torch.device("cpu"))
 
     def run(self, example_inputs: Sequence[Any], axes: Sequence[tuple[int, int, Size]]) -> Trace:
         trace = self.trace
@@ -119,7 +125,8 @@ class _Lowering:
             raise Unsupported(Reason.GLOBAL_MODE)
         trace.inference = True in self.in_inference
         trace.remove_dead_nodes()
-        move_host_scalars(trace)
+        if len(gpus_of(trace)) <= 1:
+            move_host_scalars(trace)
         return trace
 
     def size(self, value: Any) -> Size:
@@ -319,18 +326,21 @@ class _Lowering:
 
     def classify(self, node: fx.Node, seen: Probe, tensors: list[fx.Node]) -> tuple[Kind, OpInfo | None]:
         names = seen.names | ({_torch.op_name(node.target)} if _is_op(node.target) else set())  # type: ignore[arg-type]
+        results = _tensors(self.fakes[node])
+        if names <= registry.STATELESS_OPS and names:
+            return (Kind.HOST_READ, None) if None in map(self.spec, results) else (Kind.DECLARED, registry.STATELESS)
         for name in sorted(names):
             if name in registry.OPS or (name in self.splitting_ops and name != SDPA) or _torch.is_triton_op(name):
                 return Kind.DECLARED, registry.OPS.get(name, _NAMED)
         namespaces = {name.split("::")[0] for name in seen.names}
-        results = _tensors(self.fakes[node])
         if namespaces & registry.COLLECTIVE_NAMESPACES:
             return Kind.COLLECTIVE, None
         if namespaces - registry.NATIVE_NAMESPACES:
             return Kind.UNDECLARED, None
         if seen.reads_host or None in map(self.spec, results):
             return Kind.HOST_READ, None
-        if any(tensor.device != self.trace.device for tensor in results + [self.fakes[arg] for arg in tensors]):
+        devices = {tensor.device for tensor in results + [self.fakes[arg] for arg in tensors]}
+        if len(devices) > 1 or any(device.type != self.trace.device.type for device in devices):
             return Kind.OTHER_DEVICE, None
         return Kind.ATTENTION if any("scaled_dot_product" in name for name in names) else Kind.PLAIN, None
 

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from cgbackend.kernels import sdpa
 from cgbackend.kernels.checks import KERNEL_DTYPES, MAX_HEAD_SIZE
-from cgbackend.kernels.decode import decode_attention, mask_extent
+from cgbackend.kernels.decode import extent_if_used, fastest_attention
 from cgbackend.passes.build import insert_kernel
 from cgbackend.passes.shapes import Spec, quotient
 from cgbackend.passes.trace import Kind, Trace, facts
@@ -39,6 +40,13 @@ def rewrite_attention(trace: Trace, decode: bool) -> None:
             assert isinstance(mask, fx.Node)
             _use_decode_kernel(node, args, extents, mask)
     trace.remove_dead_nodes()
+
+
+def spare_attention_plans(trace: Trace) -> None:
+    """For a trace whose attention runs between graphs, at any length."""
+    for node in trace.nodes if trace.device.type == "cuda" else ():
+        if node.target is F.scaled_dot_product_attention and facts(node).kind is Kind.ATTENTION:
+            node.target = sdpa.scaled_dot_product_attention
 
 
 def _options(args: dict[str, Any]) -> dict[str, Any]:
@@ -101,9 +109,9 @@ def _autocasts(node: fx.Node) -> bool:
 def _use_decode_kernel(node: fx.Node, args: dict[str, Any], extents: dict[fx.Node, fx.Node], mask: fx.Node) -> None:
     spec = _spec(node)
     if mask not in extents:
-        extents[mask] = insert_kernel(node, mask_extent, (mask,), Spec((1,), (1,), torch.int32, spec.device))
+        extents[mask] = insert_kernel(node, extent_if_used, (mask,), Spec((1,), (1,), torch.int32, spec.device))
     # The node keeps its spec, so its result is copied if later views need other strides than the kernel's.
-    node.target, node.kwargs = decode_attention, {}
+    node.target, node.kwargs = fastest_attention, {}
     node.args = (args["query"], args["key"], args["value"], mask, extents[mask], args.get("scale"))
 
 

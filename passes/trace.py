@@ -2,8 +2,9 @@
 
 import dataclasses
 import enum
+import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,6 +95,16 @@ class Trace:
     @property
     def nodes(self) -> Iterator[fx.Node]:
         return (node for node in self.graph.nodes if node.op != "placeholder")
+
+    def size_reader(self) -> Callable[[Any], tuple[int, ...]]:
+        """A function from a call's arguments to the symbols' values."""
+        return eval(f"lambda a: ({''.join(text + ', ' for text in self.symbols.values())})")
+
+    def with_inner_inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Dynamo passes a subclass, and the table what is inside it as well."""
+        if len(args) == len(self.inputs):
+            return args
+        return (*args, *(operator.attrgetter(path[1:])(args[index]) for index, path in self.inner))
 
     def output_nodes(self) -> list[fx.Node]:
         found = (out.base if isinstance(out, View) else out for out in self.outputs)

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 import cgbackend
 from cgbackend.engines.cpu import CPUEngine
+from cgbackend.graphs import timing
+from cgbackend.kernels import contests
 from cgbackend.scope.reasons import Reason
 from tests import simgpu
 from tests.helpers import prepare_at_once
@@ -55,6 +57,20 @@ def as_installed(monkeypatch, tmp_path):
 def without_delay(request, monkeypatch):
     if "as_installed" not in request.fixturenames:
         prepare_at_once(monkeypatch)
+
+
+@pytest.fixture
+def timed_kernels():
+    """A test that takes this, or `as_installed`, gets our CUDA kernels only where they are timed faster."""
+
+
+@pytest.fixture(autouse=True)
+def our_kernels(request, monkeypatch):
+    """The simulator has no clock, so the library's kernels would always be chosen, and ours go untested."""
+    if not {"timed_kernels", "as_installed"} & set(request.fixturenames):
+        monkeypatch.setattr(contests, "is_won", lambda contest: True)
+        monkeypatch.setattr(contests, "is_ever_won", lambda op, device: True)
+        monkeypatch.setattr(timing, "settle", lambda contest, root: None)
 
 
 @pytest.fixture(autouse=True)

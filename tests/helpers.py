@@ -67,3 +67,12 @@ def counting():
     before, steps = cgbackend.stats().steps, Counter()
     yield steps
     steps.update(Counter(cgbackend.stats().steps) - Counter(before))
+
+
+def loaded_twins(folder, loading, compiler="eager", **changes):
+    """A tiny model that `from_pretrained` has loaded twice with these arguments. The first is enabled."""
+    from transformers import AutoModelForCausalLM
+
+    tiny_model(**changes).save_pretrained(folder)
+    model, plain = (AutoModelForCausalLM.from_pretrained(folder, **{"use_kernels": False} | loading) for _ in range(2))
+    return cgbackend.enable(model, compiler=compiler), plain

@@ -15,6 +15,7 @@ from cgbackend._torch.inductor import *
 from cgbackend._torch.memory import *
 from cgbackend._torch.ops import *
 from cgbackend._torch.recording import *
+from cgbackend._torch.replacing import *
 from cgbackend._torch.saving import *
 from cgbackend._torch.tracing import *
 from cgbackend._torch.unguarded import *

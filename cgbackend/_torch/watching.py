@@ -185,7 +185,8 @@ def _value(variable: Any) -> Any:
     if issubclass(type(variable), LazyVariableTracker):
         return variable.peek_value()
     fields = vars(variable)
-    return fields["proxy"].node.meta.get("example_value") if fields.get("proxy") is not None else fields.get("value")
+    proxy = fields.get("proxy")  # a context manager, such as autocast, has a bare node there
+    return proxy.node.meta.get("example_value") if issubclass(type(proxy), fx.Proxy) else fields.get("value")
 
 
 def size_symbols(size: Any) -> set[sympy.Symbol]:

@@ -7,15 +7,13 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 from cgbackend.config import OFF
 
 VARIABLE = "CGBACKEND_CACHE_DIR"
 MOST_BYTES = 2**30
 MOST_FOR_A_KEY = 64
 """A miss reads all of a key's entries, which must stay quicker than tracing."""
-_KINDS = ("traces", "pieces", "native")
+_KINDS = ("traces", "pieces", "native", "timings")
 _WRITABLE_BY_OTHERS = 0o022
 
 
@@ -31,7 +29,7 @@ def find_root(cache_dir: str | None) -> Root | None:
     moved = os.environ.get(VARIABLE, "").strip()
     if moved.lower() in (OFF, "0", "false", "no", "none"):
         return None
-    path = os.path.abspath(os.path.expanduser(moved or platformdirs.user_cache_dir("cgbackend", appauthor=False)))
+    path = os.path.abspath(os.path.expanduser(moved or _usual_path()))
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
         about = os.stat(path)
@@ -45,6 +43,12 @@ def find_root(cache_dir: str | None) -> Root | None:
         )
         return None
     return Root(path, is_default=True)
+
+
+def _usual_path() -> str:
+    import platformdirs  # only here, so that `make gpu-check` needs no package but torch, transformers and pytest's
+
+    return platformdirs.user_cache_dir("cgbackend", appauthor=False)
 
 
 @functools.cache

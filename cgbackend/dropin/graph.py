@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,12 +15,14 @@ from cgbackend.config.modes import CUDAGraphMode
 from cgbackend.dispatch import Batch, Dispatcher, Plan
 from cgbackend.dispatch.rules import FULL, NONE
 from cgbackend.dispatch.sizes import pad_tokens
+from cgbackend.dropin.chain import Chain
 from cgbackend.graphs.executor import Executor
 from cgbackend.graphs.routes import Route, Step, plan_routes
 from cgbackend.graphs.variants import Padding
 from cgbackend.graphs.watch.op_state import stale_read, stale_read_in_whole
 from cgbackend.memo import remembered
 from cgbackend.passes.axes import find_token_axes
+from cgbackend.passes.devices import gpus_of
 from cgbackend.passes.lower import lower
 from cgbackend.passes.probe import Unsupported
 from cgbackend.passes.shapes import condition_test, evaluator, symbols_in
@@ -35,16 +36,17 @@ from cgbackend.scope.reasons import Reason
 class DropIn:
     """Runs one traced graph on unpadded inputs."""
 
-    def __init__(self, trace: Trace, config: Config, name: str) -> None:
+    def __init__(self, trace: Trace, config: Config, name: str, part_of: Trace | None = None) -> None:
         self.trace, self.config = trace, config
-        axes, symbols = find_token_axes(trace), list(trace.symbols)
+        whole = part_of or trace
+        axes, symbols = find_token_axes(whole), list(trace.symbols)
+        self.has_state = any(root.op == "placeholder" for root in whole.written_roots())
         self.axes = axes
         self.executor = Executor(trace, config, Padding(axes.symbols, axes.padded), name)
         self.dispatcher = Dispatcher(config, self.executor.support)
         self.plan_step = remembered(self._plan_step)
         self.fewer_sizes: dict[int, Sequence[int]] = {}
         """For a batch size, the capture sizes that a warm-up chose, where all of them would be too many graphs."""
-        self.inner_readers = [(index, operator.attrgetter(path[1:])) for index, path in trace.inner]
         self.padded_index = None if axes.padded is None else symbols.index(axes.padded)
         self.token_counts = evaluator(symbols, (axes.batch, axes.length))
         self.piece_key = picker([index for index, symbol in enumerate(symbols) if symbol in axes.symbols])
@@ -67,8 +69,7 @@ class DropIn:
 
     def __call__(self, *args: Any, is_prompt: bool = False, has_warmed_up: bool = False) -> list[Any]:
         """By its shapes, a prompt of one token looks like a decode step."""
-        if len(args) < len(self.trace.inputs):  # Dynamo passes a subclass, and the table what is inside it as well
-            args += tuple(read(args[index]) for index, read in self.inner_readers)
+        args = self.trace.with_inner_inputs(args)
         sizes = self.executor.read_sizes(args)
         other_sizes = self.other_sizes(sizes)
         self.changes_in_a_row = 0 if other_sizes == self.last_other_sizes else self.changes_in_a_row + 1
@@ -97,7 +98,7 @@ class DropIn:
         step = Batch(batch * length, batch, True) if decode else Batch(batch * length, min(batch * length, 1))
         if self.executor.blocker is not None:  # the executor names that cause, which is the one to mend first
             return dispatcher.dispatch(step)
-        if decode and not self.executor.variants.written and dispatcher.mode is not FULL:
+        if decode and not self.has_state and dispatcher.mode is not FULL:
             # Without a cache that is written in place, this is no decode step that would repeat.
             grows = self.other_sizes(list(self.trace.symbols))
             return dispatcher.without_full(step, Reason.GROWING if grows else Reason.NOT_UNIFORM)
@@ -121,6 +122,12 @@ class DropIn:
         return Route(mode, padded_batch * padded_length, self.piece_key(padded), padded, reason=reason, traffic=length)
 
 
+def plan(trace: Trace, config: Config, name: str) -> DropIn | Chain:
+    if len(gpus_of(trace)) > 1:
+        return Chain(trace, lambda part: DropIn(part, config, name, part_of=trace))
+    return DropIn(trace, config, name)
+
+
 @signals.passing_on_errors
 @scope.preparing()
 def compile_graph(gm: fx.GraphModule, example_inputs: Sequence[Any], config: Config) -> Callable[..., Any]:
@@ -130,10 +137,10 @@ def compile_graph(gm: fx.GraphModule, example_inputs: Sequence[Any], config: Con
     _torch.tighten_guards()
     try:
         with progress.doing("Tracing the model"):
-            trace = lower(gm, example_inputs, config.splitting_ops)
+            trace = lower(gm, example_inputs, config.splitting_ops, may_span_gpus=True)
     except Unsupported as unsupported:
         return stale_read_in_whole(gm) or Whole(gm, example_inputs, config, unsupported)
-    return stale_read(trace) or DropIn(trace, config, "a graph" if code is None else code.co_qualname)
+    return stale_read(trace) or plan(trace, config, "a graph" if code is None else code.co_qualname)
 
 
 class DropInFrontend:
@@ -149,10 +156,10 @@ class DropInFrontend:
         return contextlib.nullcontext()
 
     def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | None:
-        return lower(gm, example_inputs, self.config.splitting_ops)
+        return lower(gm, example_inputs, self.config.splitting_ops, may_span_gpus=True)
 
-    def plan(self, trace: Trace) -> DropIn:
-        return DropIn(trace, self.config, "the model's forward")
+    def plan(self, trace: Trace) -> DropIn | Chain:
+        return plan(trace, self.config, "the model's forward")
 
 
 @functools.lru_cache(64)

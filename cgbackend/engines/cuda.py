@@ -1,8 +1,10 @@
 """The CUDA engine: one pool and one capture stream for each device. docs/cuda.md gives the reasons for its rules."""
 
+import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -16,7 +18,7 @@ from cgbackend.engines.engine import Buffer, Captured, CaptureError, Engine
 from cgbackend.engines.guard import Guard, tensors_in
 from cgbackend.engines.undo import run_and_undo
 from cgbackend.ops import registry
-from cgbackend.scope import collector
+from cgbackend.scope import collector, forking
 
 T = TypeVar("T")
 
@@ -29,11 +31,32 @@ _UPLOADED = {
     "aten::_index_put_impl_": (1, 2),
 }
 """The ops that copy CPU tensors to the GPU, each with the positions of those arguments."""
+_CAPTURING = forking.new_lock()
+MOST_SECONDS_HELD_BACK = 30
+"""A capture is far shorter, unless it is waiting for the very thread that it holds back."""
+
+
+@contextlib.contextmanager
+def _between_captures() -> Iterator[None]:
+    """A wait for the whole device, as in an autotuner, would fail during any thread's capture, and spoil it."""
+    has_lock = _CAPTURING.acquire(timeout=MOST_SECONDS_HELD_BACK)
+    try:
+        yield
+    finally:
+        if has_lock:
+            _CAPTURING.release()
+
+
+@functools.cache
+def _hold_back_device_waits() -> None:
+    _torch.around_device_waits(_between_captures)
 
 
 class CUDAEngine(Engine):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        _hold_back_device_waits()
+        self.unfit_allocator = _torch.allocator_without_pools()
         self.graph_type: type[RuntimeGraph | TorchGraph] = TorchGraph
         if _torch.CAPTURE_TAKES_GENERATOR:
             self.graph_type = RuntimeGraph
@@ -88,7 +111,7 @@ class CUDAEngine(Engine):
             _torch.set_uploads_visible(visible)
             collector.resume(graph)
 
-        with background.paused():
+        with _CAPTURING, background.paused():
             return run_and_undo(work, undo)
 
     def _prepare_blas(self) -> None:

@@ -42,6 +42,8 @@ class Captured:
 class Engine(abc.ABC):
     needs_warm_up = True
     """Libraries tune and allocate on their first use at a size, which they cannot do during a capture."""
+    unfit_allocator: str | None = None
+    """The name of an allocator under which nothing can be captured."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -52,14 +52,14 @@ class Guard(_torch.OpMode):
         name, namespace = _torch.op_name(op), op.namespace
         if namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
-        ours = namespace == "cgbackend"
+        is_known = namespace == "cgbackend" or name in registry.STATELESS_OPS
         collective = namespace in registry.COLLECTIVE_NAMESPACES
         if collective and not self.collectives:
             raise CaptureError(f"{name} is a collective; declare the op that calls it with collective=True")
         if _torch.is_composite(op):
             with self:
                 return _torch.expand_composite(op, args, kwargs)
-        if not (ours or collective or namespace in registry.NATIVE_NAMESPACES) and _torch.has_python_kernel(
+        if not (is_known or collective or namespace in registry.NATIVE_NAMESPACES) and _torch.has_python_kernel(
             op, self.device
         ):
             with self:

@@ -16,13 +16,14 @@ import torch
 from torch import Tensor, fx
 
 from cgbackend import _torch, background, scope
+from cgbackend.background import Job
 from cgbackend.cache_dir.root import find_root
 from cgbackend.config import Config
 from cgbackend.config.modes import AttentionSupport, CUDAGraphMode
 from cgbackend.dispatch.rules import FULL, NONE, PIECEWISE
 from cgbackend.engines.engine import data_ptr
 from cgbackend.engines.undo import run_and_undo
-from cgbackend.graphs import limits, verify
+from cgbackend.graphs import limits, timing, verify
 from cgbackend.graphs.full import Full
 from cgbackend.graphs.piecewise import Piecewise
 from cgbackend.graphs.routes import Destination, Route, Step
@@ -52,7 +53,7 @@ class Executor:
         self.store = store_for(trace.device)
         self.engine = self.store.engine
         self.variants = variants = Variants(trace, config, padding)
-        self.read_sizes = eval(f"lambda a: ({''.join(text + ', ' for text in trace.symbols.values())})")
+        self.read_sizes = trace.size_reader()
         settled = variants.static.union(variants.written, padding.staged_inputs)
         self.settled = picker([index for index in variants.tensors if index in settled])
         self.may_overlap = picker([index for index in variants.tensors if index not in settled and variants.written])
@@ -71,7 +72,7 @@ class Executor:
     ) -> tuple[list[Any], CUDAGraphMode]:
         """The graph's outputs, and the mode that gave them. With `has_warmed_up`, an eager call has had that turn."""
         engine, reason = self.engine, step.reason
-        if self.has_collective:
+        if self.has_collective:  # under `torch.compile`, other scopes than the first share this executor
             scope.current().has_peers = True
         if self.config.strict:
             self._refuse_what_is_not_ready(args, sizes, step)
@@ -110,6 +111,8 @@ class Executor:
         return self._uncaptured(args, sizes, route, reason), NONE
 
     def _warm_up(self, variant: Variant, entry: Entry, args: Sequence[Any], sizes: Sizes, route: Route) -> list[Any]:
+        if self.engine.needs_warm_up:  # code that arrives after this needs a warm-up of its own
+            entry.awaited = self._awaited(variant, sizes, route)
         outputs = self._uncaptured(args, sizes, route, Reason.WARM_UP)
         entry.warmed_up()  # only a call that ended well is a warm-up
         if scope.is_warming_up():
@@ -127,12 +130,24 @@ class Executor:
             if self.has_collective or any(stage.foreign for stage in variant.program.stages):
                 return
             written = [args[index] for index in self.variants.written]
+            entry.awaited = self._awaited(variant, sizes, route)
             try:
                 with scope.preparing(), verify.preserved(written, self.trace.device):
                     self.call_uncaptured(args, sizes, route)
             except torch.OutOfMemoryError:
                 return
         entry.warmed_up()
+
+    def _awaited(self, variant: Variant, sizes: Sizes, route: Route) -> set[Job]:
+        """Order the code for the route's graphs. Returns the jobs whose results they must do without for now."""
+        program, padded, is_full = variant.program, route.padded or sizes, route.mode is FULL
+        jobs = program.awaited(sizes, padded, is_full)
+        if self.trace.device.type == "cpu" and library.load() is None:
+            jobs.update(library.awaited())
+        for contest in timing.contests_in(program, padded, is_full):
+            if job := timing.settle(contest, find_root(self.config.cache_dir)):
+                jobs.add(job)
+        return jobs
 
     def _refuse_what_is_not_ready(self, args: Sequence[Any], sizes: Sizes, step: Step) -> None:
         self.refuse_fallback(step.reason)
@@ -148,6 +163,9 @@ class Executor:
             strict.refuse_fallback(reason)
 
     def _blocked(self, route: Route) -> str | None:
+        if self.engine.unfit_allocator:
+            scope.note(Reason.ALLOCATOR, self.engine.unfit_allocator)
+            return Reason.ALLOCATOR
         if route.mode is not FULL or self.blocker is None:
             return None
         scope.note(*self.blocker)
@@ -256,10 +274,7 @@ class Executor:
         engine, limit = self.engine, self.config.max_graph_bytes
         nbytes = limits.record_bytes(variant.program, route.mode is FULL)
         with progress.doing(f"Capturing {route.mode.name} at {route.padded_tokens} tokens"):
-            awaited = variant.program.awaited(sizes, route.padded or sizes, route.mode is FULL)
-            if self.trace.device.type == "cpu" and library.load() is None:
-                awaited.update(library.awaited())
-            entry.awaited = awaited  # a capture that fails is tried again with their code, too
+            entry.awaited = self._awaited(variant, sizes, route)  # a capture that fails is tried again with them, too
             for _ in range(2):  # the second attempt has a pool to itself
                 graphs = self._record(variant, entry, args, sizes, route)
                 if graphs is None:
@@ -328,6 +343,7 @@ class Executor:
             needs_warm_up = self.engine.needs_warm_up or any(stage.foreign for stage in variant.program.stages)
             # A warm-up sends the collectives, so there it must not depend on which graphs this rank still has.
             if needs_warm_up and (missing or self.has_collective):
+                self._awaited(variant, sizes, route)
                 with no_effect:
                     self.call_uncaptured(args, sizes, route)
             if missing:

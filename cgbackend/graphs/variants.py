@@ -16,7 +16,7 @@ from cgbackend.graphs.store import PATIENCE, GraphTable, store_for
 from cgbackend.passes.mutation import localize_writes, merge_inputs
 from cgbackend.passes.padding import Proof, prove
 from cgbackend.passes.partition import partition
-from cgbackend.passes.rewrites import rewrite_attention
+from cgbackend.passes.rewrites import rewrite_attention, spare_attention_plans
 from cgbackend.passes.trace import Trace, facts
 from cgbackend.program.interpret import Program
 from cgbackend.program.schedule import picker
@@ -102,6 +102,7 @@ class Variants:
         held = {trace.inputs[index].node for index in self.static.union(padding.staged_inputs)}
         if whole:
             return Program(trace, partition(trace), self.config, held)
+        spare_attention_plans(trace)
         proof = Proof() if padding.padded_symbol is None else prove(trace, [padding.padded_symbol])
         segments = partition(trace, proof, padding.key_symbols)
         return Program(trace, segments, self.config, held, proof, padding.key_symbols, padding.padded_symbol)

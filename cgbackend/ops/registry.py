@@ -13,6 +13,14 @@ from cgbackend.config.modes import AttentionSupport
 NATIVE_NAMESPACES = frozenset({"aten", "prim", "prims", "inductor", "mkldnn", "mkl", "onednn"})
 """Their ops hide no state."""
 COLLECTIVE_NAMESPACES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd"})
+STATELESS_OPS = frozenset(
+    f"bitsandbytes::{name}"
+    for name in (
+        *("gemm_4bit", "gemv_4bit", "dequantize_4bit", "dequantize_blockwise"),
+        *("int8_vectorwise_quant", "int8_scaled_mm", "int8_mixed_scaled_mm"),
+    )
+)
+"""Other libraries' ops whose results follow from their arguments, each row's from that row, on the current stream."""
 _HOST_READS = {"aten::_local_scalar_dense", "aten::equal", "aten::allclose", "aten::is_nonzero"}
 _INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
 
@@ -44,8 +52,15 @@ class OpInfo:
     """For our own kernels, the form for the CPU."""
     bind: Callable[..., Sequence[Callable[[], Any]]] | None = None
     """Takes the outputs and then the arguments, all at fixed addresses, and gives the launches of `plain`."""
+    is_stateless: bool = False
+
+    @property
+    def hides_nothing(self) -> bool:
+        """Any other op is the user's code, and is watched for what it reads and writes."""
+        return self.is_stateless or self.plain is not None
 
 
+STATELESS = OpInfo(is_stateless=True)
 OPS: dict[str, OpInfo] = {}
 """By qualified name without the overload, such as `cgbackend::paged_attention`."""
 

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from cgbackend import _torch, background
 from cgbackend.dispatch.sizes import best_sizes
+from cgbackend.graphs import timing
 from cgbackend.graphs.executor import Executor
 from cgbackend.kernels.cpu import library
 from cgbackend.passes.trace import Kind, describe
@@ -24,6 +25,7 @@ from cgbackend.session import PROCESS
 MAX_CUTS = 12
 NOTICEABLE = 0.2
 """From this share on, first calls or padding are worth a change."""
+_HEADINGS = ("Verdict", "Best change", "Fallback", "Waiting", "Kernels", "Cuts", "Traces")
 
 NEVER_CALLED = (
     "{} since the last reset. torch.compile(model).generate() runs the uncompiled model: "
@@ -47,7 +49,7 @@ def explain(of: Any = None, file: TextIO | None = None) -> None:
     gave_up = of is None and _torch.frames_given_up() > PROCESS.frames_given_up
     console = Console(file=file)
     for line in _lines(stats(of), PROCESS.counted(of), gave_up, of is None):
-        is_heading = line.lstrip("\n").startswith(("Verdict", "Best change", "Fallback", "Waiting", "Cuts", "Traces"))
+        is_heading = line.lstrip("\n").startswith(_HEADINGS)
         console.print(Text(line, "bold" if is_heading else ""), soft_wrap=True)  # as Text, brackets are not markup
 
 
@@ -79,6 +81,7 @@ def _lines(now: Stats, counted: Counters, gave_up: bool, is_process: bool) -> It
 
     executors = list(counted.executors)
     yield from _waiting_lines(executors)
+    yield from _kernel_lines(executors)
     yield from _cut_lines(executors)
     yield f"\nTraces: {now.traces} made in this process, and {now.compiles} distinct pieces given to the compiler."
     yield f"  Callers have waited {now.preparing_seconds:.1f} s for tracing, loading, compiling and capturing."
@@ -126,6 +129,23 @@ def _waiting_lines(executors: list[Executor]) -> Iterator[str]:
         )
         yield f"\nWaiting for the compiler, {state}:"
         yield from (f"  {text}" for text in waiting)
+
+
+def _kernel_lines(executors: list[Executor]) -> Iterator[str]:
+    for device in dict.fromkeys(executor.trace.device for executor in executors):
+        contests = [contest for contest in (*timing.OUTCOMES, *timing.JOBS) if contest.device == device]
+        if contests:
+            yield f"\nKernels on {device}, ours against the library's:"
+        yield from (f"  {contest}: {_choice(timing.OUTCOMES.get(contest))}" for contest in contests)
+
+
+def _choice(outcome: timing.Outcome | None) -> str:
+    if outcome is None:
+        return "the library's, until both are timed"
+    if outcome.fault:
+        return f"the library's, since ours was not timed: {outcome.fault}"
+    winner = "ours" if outcome.is_win else "the library's"
+    return f"{winner}, at {1000 * outcome.ours:.1f} us against {1000 * outcome.library:.1f} us"
 
 
 def cuts_at(stage: Stage) -> list[tuple[str, str]]:

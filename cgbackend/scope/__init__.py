@@ -27,6 +27,8 @@ class Scope:
     counters: Counters = field(default_factory=Counters)
     has_peers: bool = False
     """Other ranks take part in its steps, and must round as this one does."""
+    was_warmed_up: bool = False
+    """Its attention has run in a warm-up, so its callers count on meeting no stall."""
 
     def count(self, event: Event, times: int = 1) -> None:
         with self.counters.lock:

@@ -56,6 +56,11 @@ class Reason(enum.StrEnum):
         "Remove the cause from that piece.",
     )
     OUT_OF_MEMORY = "out of memory during capture", "Lower max_cudagraph_capture_size, or leave more memory free."
+    ALLOCATOR = (
+        "graphs cannot keep their memory under this CUDA allocator",
+        "Use torch's own caching allocator: take `backend:` out of PYTORCH_CUDA_ALLOC_CONF.",
+    )
+    STEP_OUT_OF_MEMORY = "the step ran out of memory, so it ran uncompiled", "Use a smaller batch, or free some memory."
     COMPILE_FAILED = (
         "a piece failed to compile and runs eagerly",
         "See the warning that was logged. If it names the cache folder, empty it or make it writable.",
@@ -108,6 +113,10 @@ class Reason(enum.StrEnum):
         "Move what Dynamo cannot trace out of the model's forward, or into a split_op.",
     )
     COMPILER_OFF = "torch's compiler is turned off"
+    OFFLOADED = (
+        "the model's weights are offloaded, so it runs uncompiled",
+        "Keep all weights on the device, quantised if need be. Fetching them takes longer than all that a graph saves.",
+    )
     PYTHON_INPUT = "an input is a Python object", "Pass tensors and ints only."
 
     # Why a graph cannot be cut into pieces, and runs whole and uncaptured.
@@ -154,6 +163,7 @@ class Reason(enum.StrEnum):
         "a decode step has more tokens than a static cache takes at once",
         "Pass use_cache=True, or draft fewer tokens. A model that reads its whole sequence in each step is never FULL.",
     )
+    NO_ROOM_FOR_CACHE = "there is no memory for a static cache", "Use a smaller batch, or free some memory."
     CACHE_KIND = (
         "this kind of cache has no static form",
         "Pass no cache or a plain DynamicCache. If the model makes this kind itself, decode stays PIECEWISE.",

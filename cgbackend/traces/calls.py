@@ -83,7 +83,12 @@ class TracedCalls:
         found = self.find(forward, args, kwargs, checked, prompt_kind)
         if isinstance(found, Found):
             has_warmed_up = prompt_kind is not None and len(self.table.traces) > traces and defers_prompts()
-            return found.run(prompt_kind is not None, has_warmed_up)
+            try:
+                return found.run(prompt_kind is not None, has_warmed_up)
+            except torch.OutOfMemoryError:  # padding and buffers take memory that eager does without
+                if not found.traced.record.can_be_repeated:
+                    raise
+            found = Reason.STEP_OUT_OF_MEMORY
         if found not in _IN_PARTS:
             return self.run_untraced(forward, args, kwargs, found)
         strict.refuse_fallback(found)

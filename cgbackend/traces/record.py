@@ -85,6 +85,13 @@ class Record:
         return writes or bool(self.model_changes or self.appends)
 
     @functools.cached_property
+    def can_be_repeated(self) -> bool:
+        """Whether a call that stopped halfway has changed nothing. Python's side effects come after the graph."""
+        if isinstance(self.graph, Whole) or self.is_random or self.runs_user_code:
+            return False
+        return not any(root.op == "placeholder" for root in self.graph.written_roots())
+
+    @functools.cached_property
     def is_random(self) -> bool:
         if isinstance(self.graph, Whole):
             return True
@@ -95,7 +102,7 @@ class Record:
         if isinstance(self.graph, Whole):
             return True
         about = map(facts, self.graph.nodes)
-        return any(a.kind in (Kind.DECLARED, Kind.UNDECLARED) and not (a.info and a.info.plain) for a in about)
+        return any(a.kind in (Kind.DECLARED, Kind.UNDECLARED) and not (a.info and a.info.hides_nothing) for a in about)
 
 
 def make_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any], to_save: bool) -> Record:

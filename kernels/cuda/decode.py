@@ -10,6 +10,7 @@ from cgbackend.kernels.cuda.tiles import (
     DECODE_ROWS,
     add_keys,
     count_splits,
+    launch_fitting,
     padded_size,
     scratch,
     split_range,
@@ -108,7 +109,9 @@ def attend(out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, extent: T
 
     final = (out[:, :, 0], None)
     parts = scratch(splits, final[0]) if splits > 1 else None
-    _attend[(batch * kv_heads, tiles, splits)](
+    launch_fitting(
+        _attend[(batch * kv_heads, tiles, splits)],
+        ("KEYS",),
         *(parts or final),
         q,
         k,

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cgbackend.kernels.cuda.tiles import launch_fitting
+
 COLUMNS = 16
 """The least that a tensor core's product takes."""
 STEP_BYTES = 512
@@ -103,7 +105,9 @@ def multiply(
     outputs = [weight.shape[0] for weight in weights]
     unused = 3 - len(layers)
     grid = (sum(triton.cdiv(count, COLUMNS) for count in outputs),)
-    _multiply[grid](
+    launch_fitting(
+        _multiply[grid],
+        ("STEP",),
         x,
         x.stride(),
         x.shape[0],

@@ -17,6 +17,7 @@ from cgbackend.kernels.cuda.tiles import (
     DECODE_ROWS,
     add_keys,
     count_splits,
+    launch_fitting,
     padded_size,
     scratch,
     split_range,
@@ -232,7 +233,9 @@ def attend(
     final = (out, lse if return_lse else None)
     parts = scratch(splits, out) if splits > 1 else None
     seq_lens = seq_lens.contiguous()
-    _attend[((full_tiles + num_reqs + 1) * kv_heads, splits)](
+    launch_fitting(
+        _attend[lambda tile: ((num_tokens * group // tile["ROWS"] + num_reqs + 1) * kv_heads, splits)],
+        ("KEYS", "ROWS"),
         *(parts or final),
         q,
         k_cache,

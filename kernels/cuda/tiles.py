@@ -4,6 +4,7 @@
 Every choice here depends on shapes alone and nothing is autotuned, so a captured launch suits any later batch.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,12 +26,31 @@ def padded_size(head_size: int) -> int:
 
 
 def tile_options(rows: int, head_size: int, dtype: torch.dtype) -> dict[str, Any]:
-    """Launch options that fit in the 99 KiB of shared memory that every GPU since sm_80 has. Not tuned on a GPU."""
+    """Launch options, which `launch_fitting` lowers on a card with less shared memory. Not tuned on a GPU."""
     width = padded_size(head_size)
     # A tile of keys takes at most 16 KiB. float32 runs without tensor cores, in registers, so it gets half.
     keys = 2048 // width if dtype == torch.float32 else 8192 // width
     warps = 8 if rows * width > 8192 else 4
     return {"ROWS": rows, "KEYS": min(max(keys, 16), 64), "num_warps": warps, "num_stages": 3}
+
+
+def launch_fitting(launch: Callable[..., Any], tiles: tuple[str, ...], /, *args: Any, **options: Any) -> None:
+    """Launch with the most that this card's shared memory holds. `tiles` names the options that may be halved.
+
+    How much a kernel needs is known only once it is built. Triton remembers each build, so later launches are quick.
+    """
+    while True:
+        try:
+            launch(*args, **options)
+            return
+        except triton.OutOfResources:
+            halved = next((name for name in tiles if options[name] > DECODE_ROWS), None)
+            if options["num_stages"] > 2 or (halved is None and options["num_stages"] > 1):
+                options["num_stages"] -= 1
+            elif halved is not None:
+                options[halved] //= 2
+            else:
+                raise
 
 
 def count_splits(programs: int, rows: int, max_keys: int) -> int:

@@ -1,5 +1,6 @@
 """A capture beside the rest of the process: a failed one, other threads, and the caller's own graphs."""
 
+import ctypes
 import gc
 import threading
 
@@ -47,7 +48,7 @@ WAITS = {
     "stream": lambda: torch.cuda.current_stream().synchronize(),
     "device": torch.cuda.synchronize,
     "swallowed": refused_wait,
-    "other thread": lambda: in_thread(refused_wait),
+    "other thread, past torch": lambda: in_thread(ctypes.CDLL(None).cudaDeviceSynchronize),
 }
 
 

@@ -54,7 +54,7 @@ def nothing_built(monkeypatch):
         for kernel in vars(module).values():
             if isinstance(kernel, triton.JITFunction):
                 monkeypatch.setattr(kernel, "device_caches", collections.defaultdict(kernel.create_binder))
-    monkeypatch.setattr("cgbackend.kernels.launch._WITHOUT_TRITON", set())
+    monkeypatch.setattr("cgbackend.kernels.launch._UNBUILT", set())
 
 
 @pytest.mark.parametrize("obstacle", [too_little_shared_memory, old_architecture])
@@ -67,7 +67,16 @@ def test_a_model_still_gets_full_replay_and_eagers_tokens(obstacle, monkeypatch)
             model, plain, inputs, max_new_tokens=8, cache_implementation="static", disable_compile=True
         )
     assert steps.modes[2:] == ["FULL"] * 6
-    assert sum("Triton cannot build" in str(warning.message) for warning in warnings) == 1
+    texts = [str(warning.message) for warning in warnings if "Triton cannot build" in str(warning.message)]
+    assert len(texts) == len(set(texts)) <= 2  # one for each kernel
+
+
+def test_one_kernel_that_fails_leaves_the_others_on(driver_counts, monkeypatch):
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="linears kernel.*" + no_triton(patch)):
+        test_linears.check("cuda", rows=2, width=40, outputs=(24, 8))
+    before = driver_counts()
+    test_decode.check("cuda", test_decode.spans(100, (0, 40)), sizes=(20, 8))
+    assert (driver_counts() - before)["triton"] == 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -15,8 +15,8 @@ from tests.kernels.reference import DTYPES
 
 triton = pytest.importorskip("triton")
 
-SHARED_MEMORY = 99 * 1024
-"""The most that one program may use on sm_86 and sm_89. sm_80 and sm_90 allow more."""
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+"""By compute capability, the most that one program may use."""
 
 
 @pytest.mark.parametrize("selection", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
@@ -34,7 +34,7 @@ def test_in_the_interpreter(selection):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(params=SHARED_KIB, ids="sm_{}".format)
 def compiled(request, monkeypatch):
     """Launches compile for this architecture instead of running, and their kernels collect in the returned list.
 
@@ -54,7 +54,8 @@ def compiled(request, monkeypatch):
         kernel = run(function, *args, warmup=True, **kwargs)
         assert kernel.asm["cubin"]
         assert f".target sm_{request.param}" in kernel.asm["ptx"]
-        assert kernel.metadata.shared <= SHARED_MEMORY
+        if kernel.metadata.shared > (limit := 1024 * SHARED_KIB[request.param]):  # as Triton would when it loads it
+            raise triton.OutOfResources(kernel.metadata.shared, limit, "shared memory")
         kernels.append(kernel)
 
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
@@ -78,8 +79,9 @@ def launch_decode(head_size, dtype, *, num_keys=4096, mask_heads=1):
 
 
 def check_arithmetic(kernel, dtype):
-    """Half precision uses tensor cores. float32 must not, since they would round it to TF32."""
-    assert bool(re.search(r"mma\.sync|wgmma\.mma_async", kernel.asm["ptx"])) == (dtype != torch.float32)
+    """From sm_80 on, half precision uses tensor cores. float32 must not, since they would round it to TF32."""
+    has_tensor_cores = bool(re.search(r"mma\.sync|wgmma\.mma_async", kernel.asm["ptx"]))
+    assert has_tensor_cores == (dtype != torch.float32) or (kernel.metadata.target.arch == 75 and not has_tensor_cores)
 
 
 LAUNCHES = {
@@ -120,9 +122,10 @@ def test_optional_paths_compile(compiled):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_linears_compile(compiled, dtype):
-    weights = [meta(outputs, 4096, dtype=dtype) for outputs in (4096, 1024, 1024)]
-    linears._cuda(meta(1, 4096, dtype=dtype), weights, [None, None, meta(1024, dtype=dtype)])
+@pytest.mark.parametrize("outputs", [(2048, 2048, 2048), (4096, 1024, 1024)], ids=str)
+def test_linears_compile(compiled, dtype, outputs):
+    weights = [meta(count, outputs[0], dtype=dtype) for count in outputs]
+    linears._cuda(meta(1, outputs[0], dtype=dtype), weights, [None, None, meta(outputs[2], dtype=dtype)])
     (kernel,) = compiled
     check_arithmetic(kernel, dtype)
 

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, CompileConfig,
 import cgbackend
 from cgbackend import _torch
 from cgbackend.integrations.transformers import disable, enable
-from cgbackend.integrations.transformers.static_cache import decoder, exchange
+from cgbackend.integrations.transformers.static_cache import exchange, memory
 from tests.helpers import counting, tiny_model
 from tests.models.compare import cache_of, generate_both, generate_unwatched, prompts, state, twins
 from tests.models.families import FAMILIES, WINDOW
@@ -235,7 +235,7 @@ def test_three_cold_requests_in_three_threads(device):
 
 def test_kept_memory_is_bounded_and_disable_frees_it(untraced, monkeypatch):
     model, _ = twins()
-    monkeypatch.setattr(decoder, "ALWAYS_KEPT_BYTES", 0)
+    monkeypatch.setitem(memory.ALWAYS_AMPLE, "cpu", 2**18)
     caches = watch_caches(model)
 
     def storage_after(batch):
@@ -247,7 +247,7 @@ def test_kept_memory_is_bounded_and_disable_frees_it(untraced, monkeypatch):
     small, larger = storage_after(1), storage_after(2)
     assert small() is None
     assert storage_after(1)() is larger() is not None
-    assert storage_after(64)() is None  # it outweighs the model
+    assert storage_after(64)() is None  # it is large
     last = storage_after(1)
     disable(model)
     gc.collect()

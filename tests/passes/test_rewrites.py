@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
-from cgbackend.kernels.decode import BLOCK, decode_attention
+from cgbackend.kernels.decode import BLOCK, fastest_attention
 from tests.helpers import compiled, counting, executors
 
 
@@ -75,7 +75,7 @@ def decode_across_a_block(capacity, mask_dtype=torch.bool, device="cpu", **optio
 
 @pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float32])
 def test_masked_decode_reads_only_the_used_part_of_a_static_cache(mask_dtype, device):
-    assert (decode_attention in decode_across_a_block(80, mask_dtype, device)) == (mask_dtype is torch.bool)
+    assert (fastest_attention in decode_across_a_block(80, mask_dtype, device)) == (mask_dtype is torch.bool)
 
 
 def shared_input(x, a, b, bias):

@@ -61,7 +61,7 @@ def watched(trace: Trace, capture: Callable[[Listen], Captured]) -> tuple[Captur
 def _bodies(node: fx.Node) -> list[Callable[[], Any]]:
     """For a split op's node, functions that give its Python without keeping it alive."""
     about = facts(node)
-    if about.kind is not Kind.DECLARED or about.info is None or about.info.plain:
+    if about.kind is not Kind.DECLARED or about.info is None or about.info.hides_nothing:
         return []
     if node.target is registry.call_split_op:
         return [lambda: registry.SPLIT_OPS[str(node.args[0])].target()]

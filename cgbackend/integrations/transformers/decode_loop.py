@@ -101,6 +101,8 @@ class _Loop:
         }
         only_lengths = _are_all(processors, MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor)
         self.chooses_in_graph = only_lengths and not settings.do_sample and not self.recorded
+        self.too_short = max(map(_shortest_length, processors), default=0) - input_ids.shape[1]
+        """How many new tokens may not be an eos token."""
         self.greedy: greedy.GreedySteps | None = None
         self.reports: list[Tensor] = []
         """What `accept` returned for each step."""
@@ -127,16 +129,33 @@ class _Loop:
                     step = self._prepare(inputs)
                 if (step is None or not static.can_run_ahead) and stop.wait():
                     break
-                if step is None:
-                    reports.append(self._choose(self._take(self.model(**inputs))))
-                else:
-                    reports.append(self._run(step))
+                report = None if step is None else self._run_within_memory(step)
+                if step is not None and report is None:
+                    if stop.wait():
+                        break
+                    step = None  # it holds the static cache
+                    static.give_up_memory()
+                    inputs = self._next_inputs()
+                reports.append(self._choose(self._take(self.model(**inputs))) if report is None else report)
         finally:
             if stop.wait() and stop.count < len(reports):
                 static.take_back(len(reports) - stop.count)
                 del reports[stop.count :]
                 stop.undo_random_draws()
         return torch.cat([self.prompt, torch.stack(reports)[:, 0].T], dim=1)
+
+    def _run_within_memory(self, step: Found) -> Tensor | None:
+        """None if the step ran out of memory, and has been undone."""
+        try:
+            return self._run(step)
+        except torch.OutOfMemoryError:
+            if not (self.static.can_run_ahead and self.static.is_midway):
+                raise
+        rows, last = self.rows, self.reports[-1]
+        rows.tokens.copy_(last[0, :, None])
+        rows.unfinished.copy_(last[1])
+        rows.too_short.fill_(self.too_short - len(self.reports))
+        return None
 
     def _run(self, step: Found) -> Tensor:
         if self.greedy is None or self.greedy.traced is not step.traced:
@@ -176,14 +195,13 @@ class _Loop:
         prompt, settings = self.prompt, self.settings
         eos, pad = settings._eos_token_tensor, settings._pad_token_tensor
         eos = prompt.new_zeros(0, dtype=torch.long) if eos is None else eos.flatten().to(prompt.device)
-        shortest = max(map(_shortest_length, self.processors), default=0)
         values: dict[str, Any] = {
             "tokens": prompt.new_zeros(prompt.shape[0], 1, dtype=torch.long),
             "positions": None if positions is None else (positions[..., -1:] - 1).contiguous(),
             "unfinished": prompt.new_ones(prompt.shape[0], dtype=torch.bool),
             "eos": torch.nn.functional.pad(eos, (0, max(EOS_SLOTS - len(eos), 0)), value=-1),
             "pad": prompt.new_zeros((), dtype=torch.long) if pad is None else pad.to(prompt.device),
-            "too_short": prompt.new_full((), shortest - prompt.shape[1], dtype=torch.long),
+            "too_short": prompt.new_full((), self.too_short, dtype=torch.long),
         }
         for name, value in values.items():
             if value is not None and self.chooses_in_graph:

@@ -33,6 +33,7 @@ class Enabled(Session):
 
     def close(self) -> None:
         self.is_on = False
+        self.steps.stand_ins.hub.put_back()
         self.release_memory()
         self.traced.forget()
         self.traced_drafts.forget()

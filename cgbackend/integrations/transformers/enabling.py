@@ -57,6 +57,7 @@ def enable(model: Any, config: Config | Mapping[str, Any] | str | None = None, *
             getattr(inner, name)
     disable(inner)
     enabled = Enabled(inner, checked)
+    enabled.steps.stand_ins.refresh()
     for name in _ENTRIES:
         setattr(inner, name, Hook(enabled, name))
     return model
@@ -79,6 +80,27 @@ def enabled_for(model: Any) -> Enabled:
 
 def _hooks_on(model: Any) -> list["Hook"]:
     return [value for value in getattr(_unwrapped(model), "__dict__", {}).values() if isinstance(value, Hook)]
+
+
+def _mend_forward(enabled: Enabled) -> None:
+    """Code that takes its wrapper off `forward`, as accelerate's `unwrap_model` does, takes our hook off too."""
+    now = vars(enabled.model).get("forward")
+    if now is None or (not isinstance(now, Hook) and _function_of(now) in _beneath_the_hook(enabled)):
+        enabled.steps.own_forward = now
+        enabled.model.forward = Hook(enabled, "forward")
+
+
+def _beneath_the_hook(enabled: Enabled) -> list[Any]:
+    found = []
+    for function in (enabled.steps.own_forward, type(enabled.model).forward):
+        while function is not None:
+            found.append(_function_of(function))
+            function = getattr(function, "__wrapped__", None)
+    return found
+
+
+def _function_of(method: Any) -> Any:
+    return getattr(method, "__func__", method)
 
 
 def _unwrapped(model: Any) -> Any:
@@ -112,6 +134,8 @@ class Hook:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Not is_compiling(), which is true while any thread compiles. A user's wrapper may keep a hook past disable().
         if self.enabled.is_on and not torch.compiler.is_dynamo_compiling():
+            if self.name == "generate":
+                _mend_forward(self.enabled)
             return _ENTRIES[self.name](self.enabled, self.__wrapped__, *args, **kwargs)
         if self.shadowed is not None:
             return self.shadowed(*args, **kwargs)

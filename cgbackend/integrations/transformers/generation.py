@@ -16,7 +16,7 @@ from cgbackend import background, scope
 from cgbackend.cache_dir.root import find_root
 from cgbackend.config import DEFAULT_MODE
 from cgbackend.dispatch.rules import FULL, MODES
-from cgbackend.integrations.transformers import decode_loop, user_code
+from cgbackend.integrations.transformers import causal, decode_loop, user_code
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.integrations.transformers.static_cache.decoder import StaticDecoder
 from cgbackend.integrations.transformers.static_cache.exchange import LONGEST_STEP
@@ -31,6 +31,10 @@ Method = Callable[..., Any]
 
 
 def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_offloaded(enabled.model):
+        with _Untraced(enabled).entered():
+            return own(*args, **kwargs)
+    enabled.steps.stand_ins.refresh()
     outer = _CURRENT.get()
     if outer is not None and getattr(kwargs.get("generation_config"), "is_assistant", False):
         with outer.draft_by(enabled).entered():
@@ -51,6 +55,12 @@ def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any
         if not (enabled.traced.table.traces or background.must_wait()) and enabled.model.device.type == "cpu":
             library.order(find_root(enabled.config.cache_dir))  # it is built while the model is traced
         return own(*args, **kwargs)
+
+
+def _is_offloaded(model: Any) -> bool:
+    """accelerate fetches a module's weights for each call of it, in a hook that no trace can hold."""
+    hooks = [getattr(module, "_hf_hook", None) for module in model.modules()] if hasattr(model, "_hf_hook") else []
+    return any(getattr(each, "offload", False) for hook in hooks for each in getattr(hook, "hooks", [hook]))
 
 
 def prepare_cache(
@@ -117,12 +127,8 @@ class Generation:
             static.follow(kwargs)
         count = 0 if args else token_count(kwargs, steps.ids_name)
         is_short = 0 < count <= self.longest_step and (not is_first or static.can_start_with(kwargs))
-        if is_short and (step := static.prepare(kwargs, count)):
-            try:
-                return static.run(step.run, count)
-            except BaseException:
-                static.leave()  # the step may have stopped halfway, and the caller may go on
-                raise
+        if is_short and (outputs := self._static_step(kwargs, count)) is not None:
+            return outputs
         if not is_first and static.refusal and static.refusal[0] in NEVER_TRACED:
             return self.enabled.traced.run_untraced(own, args, kwargs, Reason(static.refusal[0]))
         if not is_first:
@@ -131,12 +137,34 @@ class Generation:
         if (is_first or count > self.longest_step) and has_media(kwargs):
             outputs = own(*args, **kwargs)  # encoders branch on their data, and run once a call
         elif is_first:
+            if not args and self._is_unpadded_first_turn(kwargs):
+                own, args = steps.run_unpadded, (causal.UNPADDED,)
             outputs = self.run_prompt(own, args, inputs)
         else:
             outputs = self.enabled.traced(own, args, inputs, static.checked)
         if is_first and isinstance(outputs, Mapping):
             static.follow(outputs)
         return outputs
+
+    def _static_step(self, kwargs: dict[str, Any], count: int) -> Any:
+        """None if the step must run on the ordinary cache."""
+        static = self.static
+        step = static.prepare(kwargs, count)
+        try:
+            return step and static.run(step.run, count)
+        except BaseException as error:
+            if not (isinstance(error, torch.OutOfMemoryError) and static.can_run_ahead):
+                static.leave()  # the step may have stopped halfway, and the caller may go on
+                raise
+        del step  # it holds the static cache
+        static.give_up_memory()
+        return None
+
+    def _is_unpadded_first_turn(self, kwargs: dict[str, Any]) -> bool:
+        cache, config = self.static.cache(), self.static.text_config
+        suits = config._attn_implementation == "sdpa" and not self.enabled.model.config.is_encoder_decoder
+        is_first_turn = cache is not None and not has_history(cache)
+        return suits and is_first_turn and causal.must_be_told(kwargs.get("attention_mask"))
 
     def run_prompt(self, own: Method, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
         cache = self.static.cache()
@@ -163,6 +191,16 @@ class Generation:
         finally:
             if self.draft is not None:
                 self.draft.close()
+
+
+class _Untraced(Generation):
+    """Its steps are only counted."""
+
+    def begin(self, settings: Any, mode: Any) -> None:
+        pass
+
+    def step(self, own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.enabled.traced.run_untraced(own, args, kwargs, Reason.OFFLOADED)
 
 
 _CURRENT: contextvars.ContextVar[Generation | None] = contextvars.ContextVar("cgbackend_generation", default=None)

@@ -45,6 +45,8 @@ class GreedySteps:
 
 
 def can_join(traced: Traced) -> bool:
+    if not isinstance(traced.graph, DropIn):
+        return False
     trace: Any = traced.record.graph
     logits = None if trace.findings.logits is None else trace.outputs[trace.findings.logits]
     spec = facts(logits).spec if isinstance(logits, fx.Node) else None

@@ -7,6 +7,7 @@
 | `inspection` | what a trace shows of the code's dealings with it |
 | `empty_slots` | the proof that no result depends on the empty slots |
 | `traced_code` | the code that is traced around the model's forward |
+| `stand_ins` | what replaces attention, experts and the Hub's functions in that code |
 | `exchange` | moves one cache into static memory and back |
 | `layers` | what that takes for each kind of cache layer |
 | `memory` | the memory that is kept between calls |

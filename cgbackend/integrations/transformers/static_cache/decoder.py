@@ -3,18 +3,18 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from transformers.cache_utils import Cache
 
+from cgbackend import scope
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.integrations.transformers.static_cache import suitability
 from cgbackend.integrations.transformers.static_cache.exchange import Exchange, halves, mask_dtype
 from cgbackend.integrations.transformers.static_cache.layers import has_keys, lengths
-from cgbackend.integrations.transformers.static_cache.memory import Memory
+from cgbackend.integrations.transformers.static_cache.memory import Memory, is_ample
 from cgbackend.integrations.transformers.static_cache.traced_code import has_media, marked
 from cgbackend.scope.reasons import Reason
 from cgbackend.traces.calls import Found, TracedCalls
-
-ALWAYS_KEPT_BYTES = 2**28
 
 
 class StaticDecoder:
@@ -35,6 +35,8 @@ class StaticDecoder:
         """Once set, the rest of the call stays on the ordinary cache."""
         self.can_run_ahead = False
         """Whether `take_back` would leave no sign of the step that was prepared last."""
+        self.is_midway = False
+        """A step has begun and not ended."""
         self._form: tuple[Any, ...] = ()
         """That of the last step. One of the same form needs no new checks or marks."""
         self._passes_mask = False
@@ -44,7 +46,7 @@ class StaticDecoder:
     def take_memory(self) -> Memory:
         if self.memory is None:
             self.memory, self.is_memory_borrowed = self.enabled.shelf.take(), True
-        self.memory.use_current_stream(self.enabled.model.device)
+        self.memory.use_current_streams()
         return self.memory
 
     def follow(self, values: Mapping[str, Any]) -> None:
@@ -54,7 +56,7 @@ class StaticDecoder:
             self.leave()
             self.cache_name = name
             memory = self.take_memory()
-            self.exchange = Exchange(values[name], memory, self.text_config, self.max_length, self.min_capacity)
+            self.exchange = Exchange(values[name], memory, self.enabled.model, self.max_length, self.min_capacity)
 
     def cache(self) -> Any:
         """The ordinary one."""
@@ -62,6 +64,20 @@ class StaticDecoder:
 
     def prepare(self, kwargs: dict[str, Any], count: int) -> Found | None:
         """A step of `count` tokens. `kwargs` are its inputs on the ordinary cache."""
+        try:
+            return self._prepare(kwargs, count)
+        except torch.OutOfMemoryError:
+            pass  # the error's frames hold memory, too
+        self.give_up_memory()
+        return None
+
+    def give_up_memory(self) -> None:
+        """The rest of the call runs on the ordinary cache, with no more memory than in eager."""
+        self.refusal = Reason.NO_ROOM_FOR_CACHE, ""
+        self.leave()
+        self.take_memory().drop_unreserved()
+
+    def _prepare(self, kwargs: dict[str, Any], count: int) -> Found | None:
         exchange, cache = self.exchange, kwargs.get(self.cache_name)
         if exchange is None or cache is None or cache is not exchange.cache() or self.refusal:
             return None
@@ -77,7 +93,7 @@ class StaticDecoder:
         elif found.traced is not self._approved:
             self.refusal = self.enabled.trials.refuse(found.traced.record, exchange, kwargs, inputs, count)
             if exchange.static is None and not self.refusal:  # a trial copies the cache, which makes it leave
-                return self.prepare(kwargs, count)
+                return self._prepare(kwargs, count)
             self._approved = found.traced
             self.can_run_ahead = not self.refusal and suitability.can_run_ahead(found.traced.record, exchange)
         if self.refusal or isinstance(found, Reason):
@@ -96,7 +112,9 @@ class StaticDecoder:
         exchange = self.exchange
         assert exchange is not None
         adapters, static = exchange.adapters, exchange.static
+        self.is_midway = True
         outputs = step()
+        self.is_midway = False
         exchange.layout.length += count
         if exchange.static is None:  # another thread has looked at the cache meanwhile, and got it without this step
             exchange.give_back(adapters)
@@ -116,12 +134,12 @@ class StaticDecoder:
             self.exchange.leave()
 
     def end(self) -> None:
-        """Give the cache its tensors back, and keep the memory for the next call unless it outweighs the model."""
+        """Give the cache its tensors back, and keep the memory for the next call unless it is large."""
         self.leave()
         memory, self.memory, self.exchange = self.memory, None, None
         if memory is not None and self.is_memory_borrowed:
-            if memory.nbytes > ALWAYS_KEPT_BYTES and memory.nbytes > self.enabled.model.get_memory_footprint():
-                memory.drop_unreserved()
+            if not is_ample(memory.nbytes, self.enabled.model):
+                (memory.reserve if scope.is_warming_up() else memory.drop_unreserved)()
             self.enabled.shelf.put(memory)
 
     def can_start_with(self, kwargs: dict[str, Any]) -> bool:
@@ -167,7 +185,10 @@ class StaticDecoder:
             self.refusal = suitability.refuse_cache(cache)
         else:
             length = exchange.layout.length
-        self.refusal = self.refusal or suitability.refuse_step(self.text_config, kwargs, mask, length + count)
+        attention = self.enabled.steps.stand_ins.attention_of(self.text_config)
+        self.refusal = self.refusal or suitability.refuse_step(
+            self.text_config, attention, kwargs, mask, length + count
+        )
         if self.refusal:
             return False
         if not exchange.has_room(count) or exchange.layout.mask.dtype != mask_dtype(mask):

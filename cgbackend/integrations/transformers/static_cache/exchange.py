@@ -1,6 +1,7 @@
 """Move one ordinary cache into static memory, and back."""
 
 import abc
+import contextlib
 import copy
 import weakref
 from collections.abc import Callable
@@ -10,14 +11,16 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache, StaticCache
 
-from cgbackend import _torch
+from cgbackend import _torch, scope
 from cgbackend.integrations.transformers.static_cache import layers
 from cgbackend.integrations.transformers.static_cache.layers import Adapter, Slots, StaticKeys, has_keys
-from cgbackend.integrations.transformers.static_cache.memory import Memory
+from cgbackend.integrations.transformers.static_cache.memory import Memory, is_ample
 
 MIN_CAPACITY = 256
 LOOK_AHEAD = 1024
 """A static cache starts with room for at most this many new tokens, as most calls stop far short of their limit."""
+TIGHT_STEP = 16
+"""The slots of a large static cache are a multiple of this."""
 LONGEST_STEP = 64
 """The most tokens of one step on a static cache. A sliding layer has at least this many slots beyond its window."""
 
@@ -113,7 +116,9 @@ class Exchange:
 
     layout: Slots
 
-    def __init__(self, cache: Any, memory: Memory, config: Any, max_length: int, min_capacity: int = 0) -> None:
+    def __init__(self, cache: Any, memory: Memory, model: Any, max_length: int, min_capacity: int = 0) -> None:
+        config = model.config.get_text_config(decoder=True)
+        self.model = model
         self.cache: Callable[[], Any] = weakref.ref(cache)
         self.memory, self.max_length, self.min_capacity = memory, max_length, max(min_capacity, MIN_CAPACITY)
         self.positions = getattr(config, "max_position_embeddings", None) or 0
@@ -121,6 +126,8 @@ class Exchange:
         self.may_slide = getattr(config, "attention_chunk_size", None) is None
         self.static: Any = None
         """The cache for the model's forward, while the tensors are in static memory."""
+        self.is_tight = False
+        """The static cache is large. It has little room to spare, and its memory goes when the tensors leave it."""
         self.limit = 0
         """The length at which the static cache is full."""
         self.mask_parts: list[tuple[Tensor, int]] = []
@@ -152,12 +159,16 @@ class Exchange:
         cache = self.cache()
         attention = [layer for layer in halves(cache)[0].layers if has_keys(layer)]
         self.layout = self._lay_out(attention, tokens, mask_dtype(mask))
-        static, self.decoder = self._enter_half(halves(cache)[0], DecodeCache, layers.DECODER_KINDS)
-        if type(cache) is EncoderDecoderCache:
-            encoder, _ = self._enter_half(cache.cross_attention_cache, DynamicCache, layers.ENCODER_KINDS)
-            decoder, static = static, copy.copy(cache)
-            static.self_attention_cache, static.cross_attention_cache = decoder, encoder
-        self.static, self.entered_ids = static, self._layer_ids()
+        try:
+            static, self.decoder = self._enter_half(halves(cache)[0], DecodeCache, layers.DECODER_KINDS)
+            if type(cache) is EncoderDecoderCache:
+                encoder, _ = self._enter_half(cache.cross_attention_cache, DynamicCache, layers.ENCODER_KINDS)
+                decoder, static = static, copy.copy(cache)
+                static.self_attention_cache, static.cross_attention_cache = decoder, encoder
+            self.static, self.entered_ids = static, self._layer_ids()
+        except BaseException:
+            self.leave()
+            raise
 
     def put_mask(self, mask: Tensor) -> None:
         for part, first in self.mask_parts:
@@ -165,7 +176,7 @@ class Exchange:
 
     def _lay_out(self, attention: list[Any], tokens: int, mask_type: torch.dtype) -> Slots:
         memory, keys, length = self.memory, attention[0].keys, int(attention[0].get_seq_length())
-        capacity = self._capacity(length, tokens)
+        capacity = self._capacity(attention, length, tokens)
         sliding = [layer for layer in attention if layer.is_sliding and self.may_slide]
         held = max((layer.keys.shape[2] for layer in sliding), default=0)
         window = max((layer.sliding_window for layer in sliding), default=capacity)
@@ -187,14 +198,24 @@ class Exchange:
         start_counter = memory.take("start", (), torch.long, keys.device).fill_(start)
         return Slots(length, counter, capacity, window_slots, start, start_counter, mask)
 
-    def _capacity(self, length: int, tokens: int) -> int:
-        """A power of two, so that few graphs serve all lengths."""
-        wanted = length + LOOK_AHEAD
-        if length < self.max_length < wanted:
-            wanted = int(self.max_length)  # generate() takes any kind of number
-        capacity = max(self.min_capacity, 1 << (max(wanted, length + tokens) - 1).bit_length())
+    def _capacity(self, attention: list[Any], length: int, tokens: int) -> int:
+        """A power of two, so that few graphs serve all lengths. Where that is much memory, at most an eighth more."""
+        capacity = max(self.min_capacity, 1 << (self._wanted(length, tokens, LOOK_AHEAD) - 1).bit_length())
+        nbytes = sum(_bytes_in_slots(layer, capacity) for layer in attention)
+        is_prepared = scope.is_warming_up() or nbytes <= self.memory.reserved_bytes
+        self.is_tight = not (is_prepared or is_ample(nbytes, self.model))
+        if self.is_tight:
+            wanted = self._wanted(length, tokens, max(length // 16, TIGHT_STEP))
+            capacity = -(-wanted // TIGHT_STEP) * TIGHT_STEP
+            self.memory.drop_unreserved()
         # Some models slice a table of this size by the cache's length.
         return min(capacity, self.positions) if self.positions >= length + tokens else capacity
+
+    def _wanted(self, length: int, tokens: int, look_ahead: int) -> int:
+        wanted = length + look_ahead
+        if length < self.max_length < wanted:
+            wanted = int(self.max_length)  # generate() takes any kind of number
+        return max(wanted, length + tokens)
 
     def _enter_half(self, cache: Any, static_class: type, kinds: dict[type, layers.Kind]) -> tuple[Any, list[Adapter]]:
         static = _as_class(cache, static_class)
@@ -202,20 +223,23 @@ class Exchange:
         static.layer_class_to_replicate = None  # it has all its layers, and one trace serves caches made either way
         used = {index: source for index, source in enumerate(cache.layers) if not layers.is_unused(source)}
         adapters: list[Adapter] = []
-        for index, source in used.items():
+        for index, source in used.items():  # one at a time, so that each frees its memory for the next
             layer_class, adapter_classes = kinds[type(source)]
             static.layers[index] = _as_class(source, layer_class)
-            for adapter_class in adapter_classes:
-                adapters.append(adapter_class(source, static.layers[index], self.memory, (static_class, index)))
-                adapters[-1].enter(source, self.layout)
-        # Up to here an error leaves the cache as it was. From here on `leave` restores it.
-        self.lent += [(weakref.ref(each), type(each)) for each in (cache, *used.values())]
-        self.adapters += adapters
-        cache._exchange, cache._adapters, cache.__class__ = self, adapters, LentCache
-        for source in used.values():
+            entered = [
+                kind(source, static.layers[index], self.memory, (static_class, index)) for kind in adapter_classes
+            ]
+            for adapter in entered:
+                adapter.enter(source, self.layout)
+            # Up to here an error leaves the layer as it was. From here on `leave` restores it.
+            self.lent.append((weakref.ref(source), type(source)))
+            self.adapters += entered
+            adapters += entered
             if has_keys(source):
                 source.keys = source.values = None
             source._exchange, source.__class__ = self, LentLayer
+        self.lent.append((weakref.ref(cache), type(cache)))
+        cache._exchange, cache._adapters, cache.__class__ = self, adapters, LentCache
         return static, adapters
 
     @torch.compiler.disable
@@ -227,13 +251,24 @@ class Exchange:
                 object.__setattr__(each, "__class__", own_class)
                 vars(each).pop("_exchange", None)
                 vars(each).pop("_adapters", None)
-        self.give_back(self.adapters)
+        with_views = self.give_back(self.adapters)
         self.lent, self.adapters, self.decoder = [], [], []
+        for source in with_views:
+            layers.make_contiguous(source)
 
-    def give_back(self, adapters: list[Adapter]) -> None:
-        for adapter in adapters:
-            if (source := adapter.source()) is not None:
-                adapter.leave(source, self.layout)
+    def give_back(self, adapters: list[Adapter]) -> list[Any]:
+        """With copies. If memory is short it goes to the layers instead, and those are returned."""
+        alive = [(adapter, source) for adapter in adapters if (source := adapter.source()) is not None]
+        if not (self.is_tight and adapters):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                for adapter, source in alive:
+                    adapter.leave(source, self.layout)
+                return []
+        static = [adapter.static for adapter in adapters if has_keys(adapter.static)]
+        self.memory.give_up([states for layer in static for states in (layer.keys, layer.values)])
+        for adapter, source in alive:
+            adapter.hand_over(source, self.layout)
+        return [source for _, source in alive]
 
     def cut_back(self, length: int) -> None:
         if length != self.layout.length:
@@ -241,6 +276,11 @@ class Exchange:
             self.layout.counter.fill_(length)
         for adapter in self.decoder:
             adapter.cut_back(length)
+
+
+def _bytes_in_slots(layer: Any, capacity: int) -> int:
+    slots = min(capacity, layer.sliding_window) if layer.is_sliding else capacity
+    return slots * (layer.keys.nbytes + layer.values.nbytes) // max(layer.keys.shape[2], 1)
 
 
 def mask_dtype(mask: Tensor | None) -> torch.dtype:

@@ -19,10 +19,10 @@ from transformers.cache_utils import Cache
 from cgbackend import _torch
 from cgbackend.config import Config
 from cgbackend.dropin.graph import DropInFrontend
+from cgbackend.integrations.transformers import causal
 from cgbackend.integrations.transformers.static_cache.empty_slots import find_leak
 from cgbackend.integrations.transformers.static_cache.exchange import DecodeCache, halves
 from cgbackend.integrations.transformers.static_cache.layers import StaticKeys
-from cgbackend.passes.lower import lower
 from cgbackend.passes.trace import Trace, describe, facts
 from cgbackend.scope import sources
 
@@ -51,11 +51,14 @@ class Author(enum.Enum):
 
 
 def _author_of(module: str, is_hook: bool, caller: Author | None) -> Author | None:
-    """None stands for transformers and us. What a hook calls counts as the hook."""
+    """None stands for transformers, us, and accelerate, which only moves and casts tensors.
+
+    What a hook calls counts as the hook.
+    """
     package = module.partition(".")[0]
     if caller is Author.HOOK or package == "torch" or package in sys.stdlib_module_names:
         return caller
-    if package in ("transformers", "cgbackend"):
+    if package in ("transformers", "accelerate", "cgbackend"):
         return None
     return Author.HOOK if is_hook else Author.MODEL
 
@@ -74,7 +77,7 @@ class InspectingFrontend(DropInFrontend):
     def settings(self, step: Any) -> Iterator[None]:
         """On a static cache, one trace serves a single row as well as many."""
         self.has_any_batch = _static_cache_of(step) is not None and not self.squeezes
-        with self.watch.watching(), _torch.sizes_may_be_one(self.has_any_batch):
+        with self.watch.watching(), _torch.sizes_may_be_one(self.has_any_batch), causal.tracing(step):
             yield
 
     def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | None:
@@ -83,7 +86,7 @@ class InspectingFrontend(DropInFrontend):
             if _torch.guard_on_length_one(gm, but_for_batch=not squeezes):
                 self.squeezes = True
                 return None  # the trace took an axis of length 1 for a longer one
-        trace = lower(gm, example_inputs, self.config.splitting_ops)
+        trace: Any = super().lower(gm, example_inputs)
         if (cache := _static_cache_of(self.watch.arguments["step"])) is not None:
             findings = _inspect(self.watch, _Static(cache, self.watch), gm.graph, trace, example_inputs)
             trace.findings = dataclasses.replace(findings, logits=self.watch.position_in_result("logits", gm.graph))

@@ -1,5 +1,6 @@
 """One adapter for each kind of cache layer, and the static layers that the model's forward sees."""
 
+import contextlib
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -105,6 +106,10 @@ class Adapter:
         """Give the source what it would hold had the steps run on it, in memory of its own."""
         raise NotImplementedError
 
+    def hand_over(self, source: Any, layout: Slots) -> None:
+        """As `leave`, for static memory that is given up: the source may get views of it, which take no more."""
+        self.leave(source, layout)
+
     def reorder(self, layout: Slots, rows: Tensor) -> None:
         """In place, since new tensors would need a new graph for every step of a beam search."""
         raise NotImplementedError
@@ -139,10 +144,13 @@ class Keys(Adapter):
         return self.first - self.start, layout.length - self.start
 
     def leave(self, source: Any, layout: Slots) -> None:
+        self.hand_over(source, layout, copies=True)
+
+    def hand_over(self, source: Any, layout: Slots, copies: bool = False) -> None:
         begin, end = self._slots_in_use(layout)
         for part in _KEYS_AND_VALUES:
             states = getattr(self.static, part)[:, :, begin:end]
-            setattr(source, part, states.clone(memory_format=torch.contiguous_format))
+            setattr(source, part, states.clone(memory_format=torch.contiguous_format) if copies else states)
 
     def reorder(self, layout: Slots, rows: Tensor) -> None:
         begin, end = self._slots_in_use(layout)
@@ -165,10 +173,10 @@ class WindowKeys(Keys):
     def _oldest_needed(self, length: int) -> int:
         return max(0, length - self.static.sliding_window + 1)
 
-    def leave(self, source: Any, layout: Slots) -> None:
+    def hand_over(self, source: Any, layout: Slots, copies: bool = False) -> None:
         if not self.static.record_past:
             self.cut_back(layout.length)
-        super().leave(source, layout)
+        super().hand_over(source, layout, copies)
         source.cumulative_length = layout.length
 
     def can_cut_back(self, layout: Slots, length: int) -> bool:
@@ -236,6 +244,13 @@ DECODER_KINDS: dict[type, Kind] = {
 """For the exact class of an ordinary layer: the class of its static layer, and the adapters that fill that."""
 
 ENCODER_KINDS: dict[type, Kind] = {DynamicLayer: (DynamicLayer, (EncoderKeys,))}
+
+
+def make_contiguous(layer: Any) -> None:
+    """After `hand_over`. It frees the static memory that the layer had views of, and can be done without."""
+    with contextlib.suppress(torch.OutOfMemoryError):
+        for part in _KEYS_AND_VALUES if has_keys(layer) else ():
+            setattr(layer, part, getattr(layer, part).contiguous())
 
 
 def has_keys(layer: Any) -> bool:

@@ -2,12 +2,22 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cgbackend import _torch
 from cgbackend.scope import forking
+
+ALWAYS_AMPLE = {"cpu": 2**28, "cuda": 2**23}
+"""Bytes of static cache that any model may have to spare."""
+SHARE_OF_WEIGHTS = 0.25
+"""A larger cache is cut close to its need, and not kept, so that no call takes much more memory than in eager."""
+
+
+def is_ample(nbytes: int, model: Any) -> bool:
+    return nbytes <= ALWAYS_AMPLE.get(model.device.type, 0) or nbytes <= SHARE_OF_WEIGHTS * model.get_memory_footprint()
 
 
 class Memory:
@@ -17,12 +27,17 @@ class Memory:
         self.blocks: dict[Hashable, Tensor] = {}
         self.reserved: dict[Hashable, Tensor] = {}
         """The blocks that warmed-up graphs use. A larger request gets others, so that those graphs stay valid."""
-        self.stream: torch.cuda.Stream | None = None
+        self.streams: dict[torch.device, torch.cuda.Stream] = {}
+        """For each GPU with blocks, the stream that used them last."""
 
     @property
     def nbytes(self) -> int:
         """Without the reserved blocks."""
         return sum(block.nbytes for block in self.blocks.values())
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(block.nbytes for block in self.reserved.values())
 
     def reserve(self) -> None:
         self.reserved, self.blocks = self.reserved | self.blocks, {}
@@ -30,11 +45,23 @@ class Memory:
     def drop_unreserved(self) -> None:
         self.blocks = {}
 
-    def use_current_stream(self, device: torch.device) -> None:
-        """Work on another stream may still be using the blocks, so a change of stream starts afresh."""
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        if stream != self.stream:
-            self.blocks, self.reserved, self.stream = {}, {}, stream
+    def give_up(self, tensors: Sequence[Tensor]) -> None:
+        """Their blocks now belong to whoever has the tensors."""
+        gone = {tensor.untyped_storage() for tensor in tensors}
+        self.blocks, self.reserved = (
+            {name: block for name, block in blocks.items() if block.untyped_storage() not in gone}
+            for blocks in (self.blocks, self.reserved)
+        )
+
+    def use_current_streams(self) -> None:
+        """Work on another stream may still be using the blocks. The allocator must know of each stream, too."""
+        for device, last in self.streams.items():
+            if (stream := torch.cuda.current_stream(device)) != last:
+                stream.wait_stream(last)
+                self.streams[device] = stream
+                for block in (*self.blocks.values(), *self.reserved.values()):
+                    if block.device == device:
+                        block.record_stream(stream)
 
     def take(self, name: Hashable, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """A tensor with any contents. Its first axis is the batch, and is marked dynamic."""
@@ -51,6 +78,8 @@ class Memory:
             blocks.pop(name, None)  # freed before its successor is made
             with torch.inference_mode(False):
                 blocks[name] = torch.empty(math.prod(shape), dtype=dtype, device=device)
+            if device.type == "cuda":
+                self.streams.setdefault(device, torch.cuda.current_stream(device))
         tensor = _torch.over_storage(blocks[name], shape)
         _torch.mark_static_address(tensor)
         if shape:

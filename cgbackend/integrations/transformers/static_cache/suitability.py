@@ -24,7 +24,7 @@ from cgbackend.traces.record import Record
 Refusal = tuple[str, str]
 """A reason, and its particulars."""
 
-NEVER_TRACED = (Reason.SELF_CHANGING, Reason.KEEPS_CHANGING)
+NEVER_TRACED = (Reason.SELF_CHANGING, Reason.KEEPS_CHANGING, Reason.NO_ROOM_FOR_CACHE)
 """After one of these, the rest of a call is plain eager."""
 _STATE_ELSEWHERE = Reason.STATIC_CACHE_UNTRIED, "it keeps state outside its cache"
 
@@ -48,9 +48,10 @@ def refuse_cache(cache: Any) -> Refusal | None:
     return None
 
 
-def refuse_step(config: Any, inputs: dict[str, Any], mask: Any, length_after: int) -> Refusal | None:
-    if config._attn_implementation not in ("sdpa", "eager", "flex_attention"):
-        return Reason.ATTENTION_KIND, config._attn_implementation
+def refuse_step(config: Any, attention: str, inputs: dict[str, Any], mask: Any, length_after: int) -> Refusal | None:
+    """`attention` is the implementation that the step would use."""
+    if attention not in ("sdpa", "eager"):
+        return Reason.ATTENTION_KIND, attention
     if getattr(config, "is_causal", True) is False or inputs.get("is_causal") is False:
         return Reason.ATTENTION_KIND, "it is not causal, and would read the empty slots"
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape[1:] == (length_after,)):
@@ -134,6 +135,8 @@ class Trials:
                 with _undoing_changes(self.model):
                     actual = self.steps.run(cache_name, **static_inputs).logits
                 error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+            except torch.OutOfMemoryError:
+                raise  # it says nothing of the model
             except Exception as raised:
                 return Reason.STATIC_CACHE_DIFFERS, f"{type(raised).__name__}: {raised}".splitlines()[0]
         if not error <= max(1e-4, 4 * torch.finfo(self.model.dtype).eps):

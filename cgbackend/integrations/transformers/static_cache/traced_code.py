@@ -4,21 +4,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
 from cgbackend import _torch
 from cgbackend.integrations.transformers.static_cache.exchange import LentCache, halves
 from cgbackend.integrations.transformers.static_cache.layers import StaticKeys, has_keys
+from cgbackend.integrations.transformers.static_cache.stand_ins import StandIns, Swap
 
 TOKEN_AXES = {"input_ids": (0, 1), "inputs_embeds": (0, 1), "position_ids": (-2, -1), "token_type_ids": (0, 1)}
-MOST_GATHERED = {"cpu": 2**22, "cuda": 2**29}
-"""Batched experts copy an expert's weights for each token. They stand in only up to this many bytes for each choice."""
-
-_Swap = tuple[Any, str, Any, Any]
-"""An object, the name of its attribute, the attribute's value, and its value during a step."""
 
 
 class Steps:
@@ -30,18 +24,17 @@ class Steps:
         self.mask_name = prefix + "attention_mask"
         self.model = model
         self.own_forward: Callable[..., Any] | None = vars(model).get("forward")
-        parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-        self.configs = list({id(part.config): part.config for part in parts}.values())
-        experts = {name: module for name, module in model.named_modules() if _is_stack_of_experts(module)}
-        self.expert_paths = [tuple(name.split(".")) for name in experts]
-        """They are reached as their layers reach them, or no layer's trace could be copied."""
-        self.expert_size = max((weight[0].numel() for m in experts.values() for weight in m.parameters()), default=0)
+        self.stand_ins = StandIns(model)
 
     def forward(self, /, **inputs: Any) -> Any:
         """The model's, as it would be now without `enable`."""
         if self.own_forward is not None:
             return self.own_forward(**inputs)
         return type(self.model).forward(self.model, **inputs)
+
+    def run_unpadded(self, _: str, /, **inputs: Any) -> Any:
+        """Takes `causal.UNPADDED`, which makes it a kind of step of its own."""
+        return self.forward(**inputs)
 
     def takes_mask(self) -> bool:
         return self.mask_name in inspect.signature(self.model.forward).parameters
@@ -56,7 +49,7 @@ class Steps:
         if self.mask_name in inputs and all(layer.is_sliding for layer in attention):
             widest = max(layer.sliding_window for layer in attention)
             inputs[self.mask_name] = attention[0].hide_dropped_tokens(inputs[self.mask_name], widest)
-        swaps = self._swaps(attention[0].keys, inputs)
+        swaps = self.stand_ins.swaps(attention[0].keys, attention[0].keys.shape[0] * tokens)
         outputs = self._forward_with(swaps, inputs) if swaps else self.forward(**inputs)
         for layer in attention:
             if layer.written != tokens:
@@ -65,33 +58,7 @@ class Steps:
         attention[0].cumulative_length.add_(tokens)
         return outputs
 
-    def _swaps(self, keys: Tensor, inputs: dict[str, Any]) -> list[_Swap]:
-        """Implementations that no graph can hold, each with one of transformers' own that gives the same values."""
-        swaps: list[_Swap] = []
-        for config in self.configs:
-            if config._attn_implementation == "flex_attention":  # it compiles its mask apart, in every step
-                swaps.append((config, "_attn_implementation_internal", "flex_attention", "eager"))
-        if self.expert_paths and self._should_gather_experts(keys, inputs):
-            stand_in = None  # layers share it, or each would differ from the others
-            for path in self.expert_paths:
-                module = self.model
-                for name in path:
-                    module = getattr(module, name, None)
-                if hasattr(module, "config") and module.config._experts_implementation in ("auto", "grouped_mm"):
-                    if stand_in is None or stand_in._config is not module.config:
-                        stand_in = _WithBatchedExperts(module.config)
-                    swaps.append((module, "config", module.config, stand_in))
-        return swaps
-
-    def _should_gather_experts(self, keys: Tensor, inputs: dict[str, Any]) -> bool:
-        """Grouped experts read their groups on the host, or ask what the GPU can do, except in bfloat16 on the CPU."""
-        if keys.dtype == torch.bfloat16 and not keys.is_cuda:
-            return False
-        ids = inputs.get("input_ids")
-        tokens = keys.shape[0] if ids is None else ids.numel()
-        return tokens * self.expert_size * keys.element_size() <= MOST_GATHERED.get(keys.device.type, 0)
-
-    def _forward_with(self, swaps: list[_Swap], inputs: dict[str, Any]) -> Any:
+    def _forward_with(self, swaps: list[Swap], inputs: dict[str, Any]) -> Any:
         try:
             for owner, name, _, replacement in swaps:
                 setattr(owner, name, replacement)
@@ -119,22 +86,6 @@ def _own_copy(value: Tensor, token_sizes: tuple[int, int]) -> Tensor:
         if sizes[axis] == token_sizes[axis]:
             sizes[axis] = token_sizes[axis]
     return value.expand(sizes).clone()
-
-
-def _is_stack_of_experts(module: torch.nn.Module) -> bool:
-    return hasattr(module, "config") and getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
-
-
-class _WithBatchedExperts:
-    """Stands in for a config. Torch 2.11 would trace the config's property without seeing a change to its value."""
-
-    _experts_implementation = "batched_mm"
-
-    def __init__(self, config: Any) -> None:
-        self._config = config
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)
 
 
 def has_history(cache: Any) -> bool:
