@@ -52,10 +52,10 @@ def _is_copy(node: fx.Node) -> bool:
 def _device_of(node: fx.Node) -> torch.device:
     about = facts(node)
     is_simple = about.kind in (Kind.PLAIN, Kind.ATTENTION) or (about.info is not None and about.info.hides_nothing)
-    related = (node, *filter(is_item, node.users), *node.all_input_nodes)
+    related = (node,) if _is_copy(node) else (node, *filter(is_item, node.users), *node.all_input_nodes)
     devices = [spec.device for each in related if (spec := facts(each).spec)]
     if not (is_simple or _is_copy(node)) or {device.type for device in devices} != {"cuda"}:
-        raise Unsupported(Reason.DEVICES, f"{describe(node)} is neither work on one GPU nor a copy between two")
+        raise Unsupported(Reason.DEVICES, f"{describe(node)} is neither work on one GPU nor a copy to one")
     return devices[0]
 
 

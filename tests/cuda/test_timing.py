@@ -117,15 +117,15 @@ def test_strict_times_nothing_in_service(launched, monkeypatch):
     assert clock.calls == 2
 
 
-def choose_on_a_rank(rank):
-    """Each rank's own clock would give it another winner."""
+def choose_on_a_rank(rank, world_size):
+    """Each rank's own timing would give it another winner."""
     background.must_wait = lambda: True
-    timing.CLOCK = Clock(2.0 if rank else 0.5)
-    contest = linears.contest(torch.device("cuda:0"), torch.float32, (1, 64), [(32, 64)] * 2)
+    timing.hold = lambda *args: timing.Outcome(ours=2.0 if rank else 0.5, library=1.0)
+    contest = linears.contest(torch.device("cpu"), torch.float32, (1, 64), [(32, 64)] * 2)
     timing.settle(contest, None)
     torch.distributed.barrier()
     return contest in contests.WON
 
 
 def test_ranks_choose_alike():
-    assert len(set(run_ranks(choose_on_a_rank, 2))) == 1
+    assert len(set(run_ranks(choose_on_a_rank, 2, timeout=300, check=True))) == 1

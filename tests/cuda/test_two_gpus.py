@@ -14,7 +14,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:CUDA reports that you have 2")
 on_two_gpus = (lambda test: test) if torch.cuda.device_count() > 1 else under(SIMGPU_DEVICES="2")
 
 
-@pytest.mark.parametrize(("compiler", "family"), [("eager", "mistral"), pytest.param("inductor", "llama")])
+@pytest.mark.parametrize(
+    ("compiler", "family"), [("eager", "mistral"), pytest.param("inductor", "llama", marks=pytest.mark.inductor)]
+)
 @on_two_gpus
 def test_device_map_auto(compiler, family, tmp_path):
     window = {"sliding_window": 8} if family == "mistral" else {}

@@ -136,6 +136,16 @@ def test_code_that_arrives_during_a_call_waits_for_the_next(compiler, monkeypatc
     assert not compiler.waiting
 
 
+def test_code_that_arrives_between_a_warm_up_and_its_capture_is_warmed_up_too(compiler, device):
+    """On a GPU a kernel may tune itself in its first run, which no capture allows."""
+    model, x = torch.compile(smooth, backend="cgbackend"), torch.randn(4, 2048, device=device)
+    model(x)
+    wait_for(compiler)
+    with counting() as steps:
+        assert_close(model(x), smooth(x))
+    assert steps == {"PIECEWISE": 1} and set(cgbackend.stats().reasons) == {Reason.WARM_UP}
+
+
 @pytest.mark.parametrize("waits", ["capture", "warming_up"])
 def test_a_warm_up_gets_the_final_code(compiler, waits):
     runner = runner_for(smooth)

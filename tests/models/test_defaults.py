@@ -30,7 +30,9 @@ def test_tensors_that_the_model_makes_follow_the_defaults(compiler, device):
         return state.add_(x.sin() * torch.arange(8)).cos() + torch.ones(8) / 3
 
     with defaults(device):
-        if torch.compile(lambda: torch.arange(8) + 1, backend="eager")().device.type != device.type:
+        try:
+            torch.compile(lambda x: x * torch.arange(8), backend="eager")(torch.ones(8))
+        except torch._dynamo.exc.TorchRuntimeError:
             pytest.skip("this release of Dynamo ignores the default device, whatever the backend")
     fast = compiled(step, compiler=compiler, cudagraph_mode="FULL")
     for dtype in (torch.float64, torch.float32):

@@ -5,6 +5,7 @@ token inside its graph, and on CUDA the host runs ahead of the device. What it d
 """
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -108,7 +109,7 @@ class _Loop:
         """What `accept` returned for each step."""
 
     def run(self, new_tokens: int, may_run_ahead: bool) -> Tensor:
-        static, reports, stop = self.static, self.reports, _StopCheck()
+        reports, stop = self.reports, _StopCheck()
         if self.settings._eos_token_tensor is None:
             stop = _NoStopCheck()
         elif may_run_ahead:
@@ -116,8 +117,15 @@ class _Loop:
         logits = self._take(self.model._prefill(self.prompt, self.settings, self.model_kwargs))
         self.rows = self._make_rows(self.model_kwargs.get(self.steps.positions_name))
         reports.append(self._choose(logits))
-        step: Found | None = None
         del logits
+        # Older releases of transformers switch to batched experts here, on any GPU.
+        with getattr(self.model, "_optimize_model_for_decode", contextlib.nullcontext)():
+            self._decode(new_tokens, stop)
+        return torch.cat([self.prompt, torch.stack(reports)[:, 0].T], dim=1)
+
+    def _decode(self, new_tokens: int, stop: "_StopCheck") -> None:
+        static, reports = self.static, self.reports
+        step: Found | None = None
         try:
             while not stop.add(reports[-1]) and len(reports) < new_tokens:
                 step = step and static.prepare_again(step)
@@ -142,7 +150,6 @@ class _Loop:
                 static.take_back(len(reports) - stop.count)
                 del reports[stop.count :]
                 stop.undo_random_draws()
-        return torch.cat([self.prompt, torch.stack(reports)[:, 0].T], dim=1)
 
     def _run_within_memory(self, step: Found) -> Tensor | None:
         """None if the step ran out of memory, and has been undone."""

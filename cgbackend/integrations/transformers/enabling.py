@@ -79,7 +79,9 @@ def enabled_for(model: Any) -> Enabled:
 
 
 def _hooks_on(model: Any) -> list["Hook"]:
-    return [value for value in getattr(_unwrapped(model), "__dict__", {}).values() if isinstance(value, Hook)]
+    """Not those that another library's wrapper keeps under a name of its own."""
+    attributes = getattr(_unwrapped(model), "__dict__", {})
+    return [hook for name in _ENTRIES if isinstance(hook := attributes.get(name), Hook)]
 
 
 def _mend_forward(enabled: Enabled) -> None:

@@ -41,8 +41,6 @@ class StandIns:
         """They are reached as their layers reach them, or no layer's trace could be copied."""
         largest = max((weight[0].numel() for m in experts.values() for weight in m.parameters()), default=0)
         self.gathered_for_a_token = largest and largest * _choices_for_a_token(model)
-        self.prefers_batched = hasattr(model, "_optimize_model_for_decode")
-        """Older releases of transformers decode with batched experts on any GPU."""
 
     def refresh(self) -> None:
         """Before each call, since the user may have changed an implementation."""
@@ -80,11 +78,10 @@ class StandIns:
 
     def _should_gather_experts(self, keys: Tensor, tokens: int) -> bool:
         """Where a graph can hold grouped experts, the choice is transformers'."""
-        if keys.dtype == torch.bfloat16:
-            if not keys.is_cuda:
-                return False
-            if torch.cuda.get_device_capability(keys.device)[0] in _GROUPS_ON_DEVICE and not self.prefers_batched:
-                return False
+        if keys.dtype == torch.bfloat16 and (
+            not keys.is_cuda or torch.cuda.get_device_capability(keys.device)[0] in _GROUPS_ON_DEVICE
+        ):
+            return False
         return tokens * self.gathered_for_a_token * keys.element_size() <= MOST_GATHERED.get(keys.device.type, 0)
 
 
