@@ -52,6 +52,6 @@ bench: install
 	$(BIN)/python -m pytest -q bench --benchmark-json bench/out/results.json --benchmark-quiet
 	$(BIN)/python -m bench.report bench/out/results.json --plot bench/out/speed.svg
 
-# Installs nothing, so that it works on a machine with no network.
+# Installs nothing, so that it works on a machine with no network. PARTS=first runs one part, and OUT= names a folder.
 gpu-check:
-	$(PYTHON) -m bench.gpu_check
+	$(PYTHON) -m bench.gpu_check $(PARTS) $(if $(OUT),--out "$(OUT)")

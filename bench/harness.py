@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from bench.report import measured
 from tests.precision import LIMIT, assert_as_accurate
 
 CUDA = torch.cuda.is_available()
@@ -117,6 +118,7 @@ def record(benchmark, title, medians, ratios, step=None):
     """`ratios` maps a label to a value, or to (value, target). pytest-benchmark's own row times `step`, if given."""
     benchmark.pedantic(step or (lambda: None), rounds=3)
     pairs = {f"{title}: {label}": value if isinstance(value, tuple) else (value, "") for label, value in ratios.items()}
+    print("", *(measured(label, *pair) for label, pair in pairs.items()), sep="\n")  # for the GPU check
     benchmark.extra_info["title"] = title
     benchmark.extra_info["milliseconds"] = {name: median * 1e3 for name, median in medians.items()}
     benchmark.extra_info["ratios"] = {label: value for label, (value, _) in pairs.items()}

@@ -3,16 +3,13 @@ exactly `new_tokens` for each row. All use the same weights and torch's number o
 """
 
 import torch
-from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig, StaticCache
+from transformers import ContinuousBatchingConfig, GenerationConfig, StaticCache
 
-from bench.harness import CUDA
-from bench.workloads import twin
 from cgbackend.integrations.transformers import enable
+from cgbackend.integrations.transformers.comparison import NO_TOKEN, reduce_overhead, twin
 from tests.models.compare import CACHE_NAME
 
 TOP_K = 50
-NO_TOKEN = 10**6
-"""As the eos token: the stop check runs, and every call has the same length."""
 INDUCTOR = "static cache under Inductor"
 """On a GPU that is `reduce-overhead`, as transformers chooses by itself."""
 
@@ -34,16 +31,9 @@ def ours(model):
     return by_generate(enable(twin(model)))
 
 
-def compiling():
-    """transformers compiles the decode step of a static cache by itself on a GPU, and on the CPU if told to."""
-    config = CompileConfig(mode="reduce-overhead" if CUDA else "default", dynamic=False)
-    config._compile_all_devices = True
-    return config
-
-
 def under_inductor(model, capacity):
     """The cache is no longer than the call needs, and is kept between calls."""
-    cache, config = StaticCache(config=model.config, max_cache_len=capacity), compiling()
+    cache, config = StaticCache(config=model.config, max_cache_len=capacity), reduce_overhead()
 
     def more():
         cache.reset()

@@ -21,6 +21,14 @@ def verdict(value, target):
     return "met" if {">=": operator.ge, "<=": operator.le}[relation](value, float(bound)) else "MISSED"
 
 
+def row(*cells):
+    return f"| {' | '.join(cells)} |"
+
+
+def measured(label, value, target):
+    return row(label, f"{value:.2f}", target, verdict(value, target))
+
+
 def rows(cases):
     for case in cases:
         for label, value in case.get("ratios", {}).items():

@@ -18,8 +18,9 @@ from transformers import (
 from bench import peers
 from bench.harness import CUDA, Contender, check_choices, record, take_turns
 from bench.test_generate import CAPACITY
-from bench.workloads import smol, tokens, twin
+from bench.workloads import smol, tokens
 from cgbackend.integrations.transformers import enable
+from cgbackend.integrations.transformers.comparison import reduce_overhead, twin
 from tests.helpers import counting
 from tests.models.compare import CACHE_NAME
 
@@ -68,14 +69,14 @@ def test_a_chat_of_four_turns(benchmark):
 
     calls = {
         "eager": chat(model),
-        "inductor": chat(twin(model), lambda: static.reset() or static, compile_config=peers.compiling()),
+        "inductor": chat(twin(model), lambda: static.reset() or static, compile_config=reduce_overhead()),
         "cgbackend": chat(enable(twin(model))),
     }
     compare(benchmark, "SmolLM2, a chat of four turns", calls, check)
 
 
 def on_a_static_cache(model, inputs):
-    static = {"cache_implementation": "static", "compile_config": peers.compiling()}
+    static = {"cache_implementation": "static", "compile_config": reduce_overhead()}
     compiled, enabled = twin(model), enable(twin(model))
     return {
         "eager": lambda: model.generate(**inputs, **NEW_TOKENS),

@@ -1,6 +1,6 @@
 """The models and steps that the benchmarks share."""
 
-import copy
+import math
 
 import torch
 from transformers import AutoModelForCausalLM, StaticCache
@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, StaticCache
 from bench.harness import Contender, compile_as
 from cgbackend import Batch, Config, Runner
 from cgbackend.integrations.paged import PagedModel
+from cgbackend.integrations.transformers.comparison import weight_reader
 from tests.helpers import SMOL, tiny_model
 from tests.precision import in_float64
 
@@ -29,11 +30,6 @@ def qwen_shaped():
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
     with torch.device("cuda"):
         return tiny_model("qwen3", 28, device="cuda", initializer_range=0.02, **sizes, **heads).bfloat16()
-
-
-def twin(model):
-    """The same weights in modules of their own, so that one contender's hooks and settings do not reach another."""
-    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 def tokens(model, *shape):
@@ -60,8 +56,8 @@ def static_decode(name, model, batch=1, capacity=256):
 
 def read_weights(model):
     """The floor of a decode step at batch 1: a sum over as many bytes as the weights have."""
-    weights = torch.cat([weight.flatten() for weight in model.parameters()]).view(torch.float32)
-    return lambda: weights.sum().item()
+    read, _ = weight_reader(model, most_bytes=math.inf)
+    return lambda: read().item()
 
 
 def paged_step(model, batch):

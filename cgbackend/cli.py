@@ -32,10 +32,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add("--dtype", default="float32", type=str.lower, choices=DTYPES, help="half precision may round to other tokens")
     add("--compiler", default="inductor", type=str.lower, choices=COMPILERS, help="eager needs no C++ compiler")
+    add("--compare", action="store_true", help="print a table that also has reduce-overhead and the first calls")
     add("--explain", action="store_true", help="print cgbackend.explain() at the end")
     args = parser.parse_args(argv)
     if args.max_new_tokens < 1 or not args.prompt:
         demo.error("--prompt must not be empty, and --max-new-tokens must be at least 1")
+    if args.compare and args.max_new_tokens < 3:
+        demo.error("--compare times decode steps, so --max-new-tokens must be at least 3")
     if args.device == "cuda" and not torch.cuda.is_available():
         demo.error("--device cuda was given, but torch sees no GPU")
     try:
@@ -50,7 +53,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         demo.error(
             f"the prompt's {length} tokens and --max-new-tokens {args.max_new_tokens} pass the model's limit of {limit}"
         )
-    _demo(model, tokenizer, inputs, args)
+    (_compare if args.compare else _demo)(model, tokenizer, inputs, args)
+    if args.explain:
+        cgbackend.explain()
 
 
 def _load(name: str, dtype: torch.dtype, device: str) -> tuple[Any, Any]:
@@ -97,8 +102,19 @@ def _demo(model: Any, tokenizer: Any, inputs: Any, args: argparse.Namespace) -> 
     print(f"eager      {eager_speed:7.1f} tokens/s")
     print(f"cgbackend  {speed:7.1f} tokens/s ({speed / eager_speed:.2f}x)")
     print("steps      " + ", ".join(f"{steps[mode]} {mode}" for mode in ("FULL", "PIECEWISE", "NONE")))
-    if args.explain:
-        cgbackend.explain()
+
+
+def _compare(model: Any, tokenizer: Any, inputs: Any, args: argparse.Namespace) -> None:
+    import transformers
+
+    from cgbackend.integrations.transformers.comparison import as_text, compare
+
+    print("Compiling twice, for cgbackend and for reduce-overhead. That takes a few minutes.", file=sys.stderr)
+    where = torch.cuda.get_device_name() if args.device == "cuda" else "the CPU"
+    print(f"{args.model} in {args.dtype} on {where}, {inputs.input_ids.shape[1]} tokens in, {args.max_new_tokens} out")
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}\n\n| Measure | Value |\n|---|---|")
+    for label, value in compare(model, inputs.input_ids, args.max_new_tokens, compiler=args.compiler):
+        print(f"| {label} | {as_text(value)} |", flush=True)
 
 
 if __name__ == "__main__":

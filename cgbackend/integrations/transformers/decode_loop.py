@@ -32,7 +32,7 @@ RUN_AHEAD = 8
 """The host waits when more steps than this are unconfirmed, and that one wait confirms this many."""
 EOS_SLOTS = 8
 """Calls with up to this many eos tokens share a graph."""
-_CACHE_FIELD = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
+CACHE_FIELD = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 _REPLACED = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_sample")
 _NOT_PASSED_TO_A_CUSTOM_LOOP = ("assistant_model", "tokenizer", "synced_gpus")
 
@@ -74,7 +74,7 @@ def decode(
         return sequences
     kind = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
     cache = next((loop.model_kwargs[name] for name in ALL_CACHE_NAMES if name in loop.model_kwargs), None)
-    return kind(sequences=sequences, **loop.records(), **{_CACHE_FIELD: cache})
+    return kind(sequences=sequences, **loop.records(), **{CACHE_FIELD: cache})
 
 
 def _are_all(items: Any, *kinds: type) -> bool:
