@@ -131,10 +131,16 @@ def evaluator(symbols: Sequence[sympy.Symbol], sizes: Any, symbolic: bool = Fals
 
 
 def condition_test(symbols: Sequence[sympy.Symbol], conditions: Sequence[sympy.Basic]) -> Callable[..., bool]:
-    """A function from the symbols' values to whether all conditions hold. One that cannot be read counts as broken."""
-    readable = all(python_text(c) and c.free_symbols <= set(symbols) for c in conditions)
-    each = evaluator(symbols, tuple(conditions) if readable else (sympy.false,))
-    return lambda *sizes: all(each(*sizes))
+    """A function from the symbols' values to whether all conditions hold. One on other symbols counts as broken."""
+    known = [c if c.free_symbols <= set(symbols) else sympy.false for c in conditions]
+    each = evaluator(symbols, tuple(c for c in known if python_text(c)))
+    others = [c for c in known if not python_text(c)]  # such as an estimate of a cost, in floats
+
+    def test(*sizes: int) -> bool:
+        values = dict(zip(symbols, map(sympy.Integer, sizes), strict=True)) if others else {}
+        return all(each(*sizes)) and all(c.xreplace(values) is sympy.true for c in others)
+
+    return test
 
 
 def product(sizes: Iterable[Size]) -> Size:

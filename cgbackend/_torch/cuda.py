@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,8 @@ _WAITS_FOR_A_DEVICE = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 
 def allocator_without_pools() -> str | None:
     """The allocator's name, if it is one that gives freed memory back at once. Graphs keep such memory's addresses."""
-    if not torch._C._cuda_cudaCachingAllocator_is_enabled():
+    is_caching = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", None)  # torch 2.11 cannot be asked
+    if not (is_caching() if is_caching else os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"):
         return "caching is turned off"
     backend = torch.cuda.get_allocator_backend()
     return None if backend == "native" else backend

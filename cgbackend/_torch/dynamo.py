@@ -190,6 +190,21 @@ def forget_frames(code: types.CodeType) -> None:
     torch._C._dynamo.eval_frame.reset_code(code)
 
 
+def never_compile(*classes: type) -> None:
+    """Dynamo leaves these classes' methods alone, with all that they call, also inside a compiled function."""
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    codes = [each.__code__ for kind in classes for each in vars(kind).values() if isinstance(each, types.FunctionType)]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+        torch._C._dynamo.eval_frame.set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def code_as_written(code: types.CodeType) -> types.CodeType:
+    """For code that Dynamo has rewritten, and runs as a function that lasts for one call: the original."""
+    return torch._dynamo.utils.orig_code_map.get(code, code)
+
+
 def frames_given_up() -> int:
     """How often Dynamo has hit its recompile limit in this process."""
     counts = torch._dynamo.utils.counters["unimplemented"]

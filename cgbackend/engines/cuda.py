@@ -63,6 +63,7 @@ class CUDAEngine(Engine):
         self.last_stream = torch.cuda.current_stream(device)
         self.stream = self._new_stream()  # a freed block serves only its own stream, so all captures use one
         self.blas_pool = torch.cuda.graph_pool_handle()
+        self.blas_uses = 0
         self.pool: Any = None
         self.pin: Graph | None = None
 
@@ -117,10 +118,11 @@ class CUDAEngine(Engine):
     def _prepare_blas(self) -> None:
         """Make this thread's handles, which a capture forbids, and their workspaces for the capture stream.
 
-        Graphs hold a workspace by address, and anyone may have torch drop them all. In a pool that is never released
+        Graphs hold a workspace by address, and anyone may have torch drop them all. In a pool that outlives the graphs
         and serves nothing else, a dropped one stays valid.
         """
         _torch.allocate_to_pool(self.device, self.blas_pool)
+        self.blas_uses += 1
         torch.cuda.current_blas_handle()
         square = torch.empty(16, 16, dtype=torch.float16, device=self.device)
         torch.addmm(square[0], square, square)  # with a bias it goes to cuBLASLt, which may have its own workspace
@@ -133,12 +135,15 @@ class CUDAEngine(Engine):
             self.last_stream = current
 
     def pool_bytes(self) -> int:
-        segments = torch.cuda.memory_snapshot() if self.pool is not None else []
-        return sum(s["total_size"] for s in segments if tuple(s["segment_pool_id"]) == tuple(self.pool))
+        return _bytes_in(self.pool, "total_size")
 
     def release(self) -> None:
         torch.cuda.synchronize(self.device)
         self.pin = None
+        if self.blas_uses and not _bytes_in(self.blas_pool, "allocated_size"):  # torch has dropped the workspaces
+            for _ in range(self.blas_uses):
+                _torch.release_pool(self.device, self.blas_pool)
+            self.blas_pool, self.blas_uses = torch.cuda.graph_pool_handle(), 0
         torch.cuda.empty_cache()
         if self.pool_bytes():  # a library may have left the stream's workspace there, which nothing protects now
             self.stream = self._new_stream()
@@ -146,6 +151,11 @@ class CUDAEngine(Engine):
 
     def unavailable(self) -> bool:
         return self.user == threading.get_ident() or torch.cuda.is_current_stream_capturing()
+
+
+def _bytes_in(pool: Any, kind: str) -> int:
+    segments = torch.cuda.memory_snapshot() if pool is not None else []
+    return sum(segment[kind] for segment in segments if tuple(segment["segment_pool_id"]) == tuple(pool))
 
 
 class _CUDAGuard(Guard):

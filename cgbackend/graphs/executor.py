@@ -105,7 +105,7 @@ class Executor:
                 scope.count_reason(_counted(route, reason))
                 return outputs, NONE
             strict.refuse_fallback(closed)
-            if route.mode is PIECEWISE:
+            if route.mode is PIECEWISE and closed != reason:
                 scope.count_reason(_counted(route, reason))
             reason = closed
         return self._uncaptured(args, sizes, route, reason), NONE
@@ -246,6 +246,8 @@ class Executor:
                 "the ranks agreed on FULL, but this rank has no such graph: the model changed after agree(), or took "
                 "a path that capture() did not. Call capture() on all ranks, with a variant for each path"
             )
+        if entry.failure == Reason.OUT_OF_MEMORY:
+            entry.try_again_in_time()
         if closed := entry.failure or self._count_rules_out(variant, route):
             return closed
         entry.sightings += 1
@@ -278,6 +280,8 @@ class Executor:
             for _ in range(2):  # the second attempt has a pool to itself
                 graphs = self._record(variant, entry, args, sizes, route)
                 if graphs is None:
+                    if entry.failure == Reason.OUT_OF_MEMORY and not self.store.live_entries():
+                        engine.release()  # what the capture took would be kept from the step that now runs instead
                     return
                 priority = 0 if limit is None else limits.make_room_in_bytes(self.store, nbytes, limit)
                 if priority is not None:

@@ -7,7 +7,7 @@ No model evicts the graphs of another that is `strict`, since that one would cap
 """
 
 from cgbackend import scope
-from cgbackend.graphs.store import Entry, GraphStore, State, live_entries
+from cgbackend.graphs.store import Entry, GraphStore, State, live_entries, stores
 from cgbackend.passes.trace import launches
 from cgbackend.program.interpret import Program
 
@@ -66,6 +66,14 @@ def start_afresh(store: GraphStore) -> bool:
         entry.state = State.WARM
     store.engine.release()
     return True
+
+
+def give_memory_back() -> None:
+    """For a step that has run out of memory. Here the caller holds no lock."""
+    for store in stores():
+        if not store.engine.unavailable():
+            with store.lock:
+                start_afresh(store)
 
 
 def _is_protected(entry: Entry) -> bool:

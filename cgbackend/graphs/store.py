@@ -115,6 +115,12 @@ class Entry:
     def fail(self, reason: str) -> None:
         self.state, self.failure = State.FAILED, reason
 
+    def try_again_in_time(self) -> None:
+        """For a failure that may pass. The calls between two attempts double."""
+        self.sightings += 1
+        if self.sightings >= PATIENCE and self.sightings.bit_count() == 1:
+            self.state, self.failure = State.WARM, None
+
     def count_replay(self) -> None:
         self.replays += 1
         self.priority += 1

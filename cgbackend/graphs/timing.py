@@ -103,7 +103,7 @@ def _find(contest: Contest, root: Root | None) -> Outcome | Job | None:
     if background.must_wait():
         return hold(contest, CLOCK, folder)
     request = pickling.dumps(functools.partial(hold, contest, CLOCK, folder))
-    JOBS[contest] = background.submit(request, saves=False)
+    JOBS[contest] = background.submit(request, saves=folder is not None)
     return JOBS[contest]
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cgbackend import _torch, scope
+from cgbackend.graphs import limits
 from cgbackend.program.whole import Whole
 from cgbackend.scope import signals, sources, strict
 from cgbackend.scope.reasons import Reason
@@ -77,6 +78,7 @@ class TracedCalls:
         kwargs: dict[str, Any],
         checked: dict[Any, Any] | None = None,
         prompt_kind: Hashable = None,
+        free_memory: Callable[[], None] = limits.give_memory_back,
     ) -> Any:
         """A prompt has a `prompt_kind`: what tells it from others, besides its arguments' types."""
         traces = len(self.table.traces)
@@ -89,6 +91,8 @@ class TracedCalls:
                 if not found.traced.record.can_be_repeated:
                     raise
             found = Reason.STEP_OUT_OF_MEMORY
+            strict.refuse_fallback(found)
+            free_memory()
         if found not in _IN_PARTS:
             return self.run_untraced(forward, args, kwargs, found)
         strict.refuse_fallback(found)

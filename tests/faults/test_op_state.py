@@ -6,6 +6,7 @@ import contextvars
 import copy
 import dataclasses
 import functools
+import gc
 import importlib
 import itertools
 import operator
@@ -319,7 +320,9 @@ def test_an_op_calls_a_compiled_helper(door, device):
     helper = torch.compile(lambda h: h.tanh() * 2, backend="eager")
     op = split_op(lambda h: helper(h), filler_safe=True)
     pair = Twins(Between(middle=lambda self, h: op(h)), door, "FULL", device)
-    assert pair.steps(3, 3, 3)[-1] == "FULL", cgbackend.explain()
+    assert pair.steps(3, 3) == ["NONE", "FULL"], cgbackend.explain()
+    gc.collect()
+    assert pair.steps(3, 3) == ["FULL", "FULL"]
 
 
 def test_a_cpu_tensor_is_read_on_the_host(door, script, device):

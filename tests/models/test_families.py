@@ -4,6 +4,7 @@ Each must reach the modes in its row of docs/models.md. With `-s`, each test pri
 """
 
 import functools
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -79,7 +80,10 @@ def test_family_equals_eager(name, device, monkeypatch):
     # The same graphs with two rows of filler. An encoder's length is not marked, and would be traced again.
     default = run(7 if family.kind == "encoder-decoder" else 6)
 
-    causes = sorted(set(cgbackend.stats().reasons) - {Reason.WARM_UP, Reason.GROWING})
+    reasons = cgbackend.stats().reasons
+    if family.kind == "encoder-decoder":  # its first step has one token, and moves the new cache's counter to the GPU
+        reasons -= Counter([Reason.OTHER_DEVICE])
+    causes = sorted(set(reasons) - {Reason.WARM_UP, Reason.GROWING})
     modes = [default.prefill, usual(default), usual(static)]
     cells = [f"`{name}`", family.kind, *modes, "; ".join(causes)]
     print(f"\n| {' | '.join(cells)} |")

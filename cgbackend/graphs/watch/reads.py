@@ -35,6 +35,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+from cgbackend import _torch
 from cgbackend.dispatch import Batch, Plan
 from cgbackend.engines.guard import capturing
 from cgbackend.ops.context import ForwardContext
@@ -99,6 +100,7 @@ class Reads(contextlib.ExitStack):
         self.tracer = sys.gettrace()
 
     def __enter__(self) -> "Reads":
+        _torch.never_compile(Reads)  # an op may call a compiled function, and a capture allows no compiling
         self.callback(self.listen, False)
         self.callback(setattr, builtins, "__import__", builtins.__import__)
         builtins.__import__ = functools.partial(self._import, builtins.__import__)
@@ -278,7 +280,7 @@ class Reads(contextlib.ExitStack):
         return self._on_event if id(frame.f_globals) in self.hooked else None
 
     def _on_call(self, frame: types.FrameType) -> None:
-        code = frame.f_code
+        code = _torch.code_as_written(frame.f_code)
         if code is logging.Logger.isEnabledFor.__code__ or code is logging.Logger.handle.__code__:
             self._on_logging(frame.f_locals["self"], frame.f_locals.get("level"))
         if not _is_in(TRUSTED, frame.f_globals.get("__name__")) and code not in self.waiting:
@@ -308,7 +310,8 @@ class Reads(contextlib.ExitStack):
         if not (capturing() and module and _is_in({"torch"}, frame.f_back.f_globals.get("__name__"))):
             return
         if maker not in self.called and not _is_in(sys.stdlib_module_names, module):
-            functions = [item for item in gc.get_referrers(frame.f_code) if type(item) is types.FunctionType]
+            code = _torch.code_as_written(frame.f_code)
+            functions = [item for item in gc.get_referrers(code) if type(item) is types.FunctionType]
             bound = [
                 item for item in gc.get_referrers(*functions) if type(item) in (types.MethodType, functools.partial)
             ]

@@ -126,6 +126,8 @@ class Generation:
         if is_first:  # only this step's cache is followed, and not a second one such as guidance's
             static.follow(kwargs)
         count = 0 if args else token_count(kwargs, steps.ids_name)
+        if is_first:
+            static.make_room(kwargs.get(steps.ids_name))
         is_short = 0 < count <= self.longest_step and (not is_first or static.can_start_with(kwargs))
         if is_short and (outputs := self._static_step(kwargs, count)) is not None:
             return outputs
@@ -141,7 +143,7 @@ class Generation:
                 own, args = steps.run_unpadded, (causal.UNPADDED,)
             outputs = self.run_prompt(own, args, inputs)
         else:
-            outputs = self.enabled.traced(own, args, inputs, static.checked)
+            outputs = self.enabled.traced(own, args, inputs, static.checked, None, static.free_memory)
         if is_first and isinstance(outputs, Mapping):
             static.follow(outputs)
         return outputs
@@ -169,7 +171,7 @@ class Generation:
     def run_prompt(self, own: Method, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
         cache = self.static.cache()
         kind = "a later turn" if cache is not None and has_history(cache) else "a first turn"
-        return self.enabled.traced(own, args, inputs, self.static.checked, kind)
+        return self.enabled.traced(own, args, inputs, self.static.checked, kind, self.static.free_memory)
 
     def _refuse_length(self, kwargs: dict[str, Any], count: int) -> Refusal | None:
         """Later chunks of a prompt, and a second cache's prompt, are long by nature."""

@@ -7,6 +7,7 @@ import torch
 from transformers.cache_utils import Cache
 
 from cgbackend import scope
+from cgbackend.graphs import limits
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.integrations.transformers.static_cache import suitability
 from cgbackend.integrations.transformers.static_cache.exchange import Exchange, halves, mask_dtype
@@ -74,8 +75,18 @@ class StaticDecoder:
     def give_up_memory(self) -> None:
         """The rest of the call runs on the ordinary cache, with no more memory than in eager."""
         self.refusal = Reason.NO_ROOM_FOR_CACHE, ""
+        self.free_memory()
+
+    def free_memory(self) -> None:
         self.leave()
         self.take_memory().drop_unreserved()
+        if not scope.current().strict:
+            limits.give_memory_back()
+
+    def make_room(self, prompt: Any) -> None:
+        """Kept memory that is too small for this prompt's keys would only be in their way."""
+        if self.memory is not None and isinstance(prompt, torch.Tensor) and prompt.numel() > self.memory.slots:
+            self.memory.drop_unreserved()
 
     def _prepare(self, kwargs: dict[str, Any], count: int) -> Found | None:
         exchange, cache = self.exchange, kwargs.get(self.cache_name)

@@ -19,6 +19,8 @@ from cgbackend.integrations.transformers.static_cache.memory import Memory, is_a
 MIN_CAPACITY = 256
 LOOK_AHEAD = 1024
 """A static cache starts with room for at most this many new tokens, as most calls stop far short of their limit."""
+SPARE_SHARE = 0.1
+"""A large static cache has this share of its own bytes and the weights' as room for new tokens."""
 TIGHT_STEP = 16
 """The slots of a large static cache are a multiple of this."""
 LONGEST_STEP = 64
@@ -177,6 +179,7 @@ class Exchange:
     def _lay_out(self, attention: list[Any], tokens: int, mask_type: torch.dtype) -> Slots:
         memory, keys, length = self.memory, attention[0].keys, int(attention[0].get_seq_length())
         capacity = self._capacity(attention, length, tokens)
+        memory.slots = max(memory.slots, keys.shape[0] * capacity)
         sliding = [layer for layer in attention if layer.is_sliding and self.may_slide]
         held = max((layer.keys.shape[2] for layer in sliding), default=0)
         window = max((layer.sliding_window for layer in sliding), default=capacity)
@@ -199,14 +202,20 @@ class Exchange:
         return Slots(length, counter, capacity, window_slots, start, start_counter, mask)
 
     def _capacity(self, attention: list[Any], length: int, tokens: int) -> int:
-        """A power of two, so that few graphs serve all lengths. Where that is much memory, at most an eighth more."""
+        """A power of two, so that few graphs serve all lengths. Where that is much memory, near the need."""
+
+        def nbytes(slots: int) -> int:
+            return sum(_bytes_in_slots(layer, slots) for layer in attention)
+
         capacity = max(self.min_capacity, 1 << (self._wanted(length, tokens, LOOK_AHEAD) - 1).bit_length())
-        nbytes = sum(_bytes_in_slots(layer, capacity) for layer in attention)
-        is_prepared = scope.is_warming_up() or nbytes <= self.memory.reserved_bytes
-        self.is_tight = not (is_prepared or is_ample(nbytes, self.model))
-        if self.is_tight:
-            wanted = self._wanted(length, tokens, max(length // 16, TIGHT_STEP))
+        is_prepared = scope.is_warming_up() or nbytes(capacity) <= self.memory.reserved_bytes
+        self.is_tight = False
+        if not (is_prepared or is_ample(nbytes(capacity), self.model)):
+            spare = int(SPARE_SHARE * (nbytes(length) + self.model.get_memory_footprint()) / nbytes(1))
+            wanted = self._wanted(length, tokens, min(max(spare, TIGHT_STEP), LOOK_AHEAD))
             capacity = -(-wanted // TIGHT_STEP) * TIGHT_STEP
+            self.is_tight = not is_ample(nbytes(capacity), self.model)
+        if self.is_tight:
             self.memory.drop_unreserved()
         # Some models slice a table of this size by the cache's length.
         return min(capacity, self.positions) if self.positions >= length + tokens else capacity

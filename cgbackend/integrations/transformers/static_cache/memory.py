@@ -27,6 +27,8 @@ class Memory:
         self.blocks: dict[Hashable, Tensor] = {}
         self.reserved: dict[Hashable, Tensor] = {}
         """The blocks that warmed-up graphs use. A larger request gets others, so that those graphs stay valid."""
+        self.slots = 0
+        """The most tokens, over all rows, that the blocks have had room for."""
         self.streams: dict[torch.device, torch.cuda.Stream] = {}
         """For each GPU with blocks, the stream that used them last."""
 
@@ -43,7 +45,7 @@ class Memory:
         self.reserved, self.blocks = self.reserved | self.blocks, {}
 
     def drop_unreserved(self) -> None:
-        self.blocks = {}
+        self.blocks, self.slots = {}, 0
 
     def give_up(self, tensors: Sequence[Tensor]) -> None:
         """Their blocks now belong to whoever has the tensors."""
