@@ -99,9 +99,11 @@ def run_part(name, commands, seconds, output):
         env = os.environ | {each: f"{caches}/{each}" for each in CACHE_VARIABLES} | {"PYTHONUNBUFFERED": "1"}
         env |= {"OMP_NUM_THREADS": "1"} if len(commands) > 1 else {}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+        # A shell's background job ignores interrupts, and so would its children.
+        group = {"process_group": 0, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
         processes = []
         for command in commands:
-            processes.append(subprocess.Popen([sys.executable, *command], cwd=ROOT, env=env, process_group=0, **pipes))
+            processes.append(subprocess.Popen([sys.executable, *command], cwd=ROOT, env=env, **group, **pipes))
             stack.callback(send, processes[-1], signal.SIGKILL)
         readers = [threading.Thread(target=follow, args=(process,), daemon=True) for process in processes]
         for reader in readers:

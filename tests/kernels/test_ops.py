@@ -8,6 +8,7 @@ from cgbackend.ops.registry import OPS
 from tests.kernels.reference import Step, assert_near, normal
 
 NAMES = ["write_kv", "paged_attention", "merge_attention", "merge_embeddings", "mask_extent", "decode_attention"]
+NAMES += ["extent_if_used", "fastest_attention"]
 
 
 def sample(name, device):
@@ -44,6 +45,7 @@ def sample(name, device):
             "scale": None,
         },
     }
+    arguments |= {"extent_if_used": arguments["mask_extent"], "fastest_attention": arguments["decode_attention"]}
     return moved(arguments[name], device)
 
 

@@ -82,6 +82,27 @@ def test_the_hubs_kernels_give_way_and_come_back(hub, device, tmp_path):
     assert hub_ops_in(lambda: model(**inputs)) == {"silu", "rotate"}
 
 
+def test_two_functions_of_one_name_stay_apart(hub, device):
+    """As a vision tower's rotation and its text model's may be."""
+    import kernels
+
+    @kernels.use_kernel_forward_from_hub("rotary_pos_emb")
+    def apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=1):
+        return q, k
+
+    @kernels.use_kernelized_func(apply_rotary_pos_emb)
+    class Tower(torch.nn.Module):
+        def forward(self):
+            pass
+
+    model, plain = (tiny_model(layers=1, device=device) for _ in range(2))
+    model.model.embed_tokens.tower = Tower()
+    model.set_use_kernels(True)
+    assert (
+        generate_both(cgbackend.enable(model, compiler="eager"), plain, prompts(5, device=device)).decode["FULL"] == 4
+    )
+
+
 def test_a_forward_of_the_users_over_the_hubs_stays(hub, device, tmp_path):
     model, plain = loaded_twins(tmp_path, hub, layers=1)
     for twin in (model, plain):

@@ -20,10 +20,12 @@ def masks_of_prompts():
     return [node.kwargs["attn_mask"] is not None for node in calls if node.meta["facts"].spec.shape[2] != 1]
 
 
-def test_an_unpadded_prompt_is_causal_without_a_mask(device):
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_an_unpadded_prompt_is_causal_without_a_mask(is_inference, device):
     model, plain = twins(device)
     for length in (7, 8):
-        steps = generate_both(model, plain, prompts(length, 2, device=device))
+        with torch.inference_mode() if is_inference else torch.no_grad():
+            steps = generate_both(model, plain, prompts(length, 2, device=device))
     assert steps.prefill == "PIECEWISE" and masks_of_prompts() == [False]
     generate_both(model, plain, prompts(7, 2, padding=2, device=device))
     assert masks_of_prompts() == [False, True]

@@ -16,7 +16,7 @@ _NO_EFFECTS = dict.fromkeys(("has_side_effects", "is_random", "runs_user_code"),
 
 
 class _Plain(Found):
-    traced = SimpleNamespace(record=SimpleNamespace(graph=_TRACE, **_NO_EFFECTS))
+    traced = SimpleNamespace(graph=None, record=SimpleNamespace(graph=_TRACE, **_NO_EFFECTS))
 
     def run(self, is_prompt=False, has_warmed_up=False):
         return self.names()

@@ -30,9 +30,9 @@ class HubKernels:
         self.layers = [module for module in modules.values() if hasattr(type(module), "kernel_layer_name")]
         self.taken_off: dict[tuple[torch.nn.Module, str], Any] = {}
         self.callers = {name: module for name, module in modules.items() if "_kernel_funcs" in vars(module)}
-        self.caller_paths: list[tuple[str, ...]] = []
-        """Those of the modules that call a function from the Hub."""
-        self.plain_functions: dict[str, torch.nn.Module] = {}
+        self.plain_by_kinds: dict[Any, dict[str, torch.nn.Module]] = {}
+        self.plain_calls: list[tuple[tuple[str, ...], dict[str, torch.nn.Module]]] = []
+        """For each module that calls a function from the Hub: its path, and its functions in their plain form."""
 
     def take_off(self) -> None:
         """Again before each call: `train()` and `eval()` put the Hub's kernels back."""
@@ -41,14 +41,17 @@ class HubKernels:
                 self.taken_off[module, holder] = vars(module).pop(holder)
                 if holder != "forward":
                     setattr(module, holder, types.MethodType(type(module).forward, module))
-        paths = []
-        for name, module in self.callers.items():
-            functions = module._kernel_funcs
-            if any(map(is_from_hub, functions.values())):
-                paths.append(tuple(name.split(".")))
-                for label in functions.keys() - self.plain_functions.keys():
-                    self.plain_functions[label] = type(functions[label])()
-        self.caller_paths = paths
+        self.plain_calls = [
+            (tuple(path.split(".")), self._plain(tuple((name, type(each)) for name, each in functions.items())))
+            for path, module in self.callers.items()
+            if any(map(is_from_hub, (functions := module._kernel_funcs).values()))
+        ]
+
+    def _plain(self, kinds: tuple[tuple[str, type], ...]) -> dict[str, torch.nn.Module]:
+        """Equal layers share the result. Each function has a class of its own, while two may have one name."""
+        if kinds not in self.plain_by_kinds:
+            self.plain_by_kinds[kinds] = {name: kind() for name, kind in kinds}
+        return self.plain_by_kinds[kinds]
 
     def put_back(self) -> None:
         for (module, holder), forward in self.taken_off.items():

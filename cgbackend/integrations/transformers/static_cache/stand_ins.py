@@ -13,7 +13,7 @@ from cgbackend.integrations.transformers.hub_kernels import HubKernels
 
 MOST_GATHERED = {"cpu": 2**23, "cuda": 2**29}
 """Batched experts copy an expert's weights for each choice of each token. They stand in only up to this many bytes."""
-_GROUPS_ON_DEVICE = (9, 10)
+_GROUPS_ON_DEVICE = () if torch.version.hip else (9, 10)
 """The major compute capabilities on which torch's grouped product of bfloat16 does not read its groups on the host."""
 
 Swap = tuple[Any, str, Any, Any]
@@ -56,10 +56,10 @@ class StandIns:
     def swaps(self, keys: Tensor, tokens: int) -> list[Swap]:
         """For a step with this many tokens in all, on a cache with these keys. This is traced."""
         swaps = [swap for swap in self.attention if swap[0]._attn_implementation == swap[2]]
-        for path in self.hub.caller_paths:
+        for path, functions in self.hub.plain_calls:
             module = self._module_at(path)
             if hasattr(module, "_kernel_funcs"):
-                swaps.append((module, "_kernel_funcs", module._kernel_funcs, self.hub.plain_functions))
+                swaps.append((module, "_kernel_funcs", module._kernel_funcs, functions))
         if self.expert_paths and self._should_gather_experts(keys, tokens):
             stand_in = None  # layers share it, or each would differ from the others
             for path in self.expert_paths:
