@@ -4,13 +4,15 @@ import ast
 import contextlib
 import functools
 import importlib
+import inspect
 import operator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo.variables import nn_module
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import SuperVariable, UserDefinedObjectVariable, VariableTracker, nn_module
 
 _LOOKED_UP_WHEN_NEEDED = ("torch._inductor", "torch._functorch", "torch._C._cuda", "torch.cuda")
 """A piece that fails to compile runs all the same, and a build for the CPU has no CUDA."""
@@ -53,3 +55,24 @@ def hooks_in_order() -> contextlib.AbstractContextManager[Any]:
         return original(module, tx, name)
 
     return mock.patch.object(variable, "var_getattr", var_getattr)
+
+
+def properties_seeing_writes() -> contextlib.AbstractContextManager[Any]:
+    """Under a class's own `__getattribute__`, as a transformers config has, older releases run a property on the real
+    object. It then misses what the traced code has written to that object.
+    """
+    if hasattr(UserDefinedObjectVariable, "generic_getattr"):
+        return contextlib.nullcontext()
+    original = SuperVariable.call_method
+
+    def call_method(parent: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        owner = parent.objvar
+        is_read = name == "__getattribute__" and tx.output.side_effects.has_pending_mutation(owner)
+        if is_read and parent._resolved_getattr_and_source(tx, name)[0] is object.__getattribute__:
+            found = inspect.getattr_static(type(owner.value), args[0].value, None)
+            if isinstance(found, property) and inspect.isfunction(found.fget):
+                source = owner.source and AttrSource(owner.get_source_by_walking_mro(args[0].value), "fget")
+                return VariableTracker.build(tx, found.fget, source).call_function(tx, [owner], {})
+        return original(parent, tx, name, args, kwargs)
+
+    return mock.patch.object(SuperVariable, "call_method", call_method)

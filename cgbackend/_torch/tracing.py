@@ -27,7 +27,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.builder import GraphArg, VariableBuilder
 
 from cgbackend._torch.blocks import Blocks
-from cgbackend._torch.compat import hooks_in_order
+from cgbackend._torch.compat import hooks_in_order, properties_seeing_writes
 from cgbackend._torch.dynamo import TracingError, changed_objects
 from cgbackend._torch.graphs import source_name, wraps_scalar
 from cgbackend._torch.guards import (
@@ -226,6 +226,7 @@ def _settings(**changes: Any) -> Iterator[None]:
             # It would take `activations=[]` among a hook's defaults for a constant, and lose what is appended to it.
             stack.enter_context(torch._dynamo.config.patch(skip_guards_on_constant_func_defaults=False))
         stack.enter_context(hooks_in_order())
+        stack.enter_context(properties_seeing_writes())
         yield
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from transformers import modeling_flash_attention_utils as flash
+from transformers.utils import is_kernels_available
 
 import cgbackend
 from cgbackend.scope.reasons import Reason
@@ -55,7 +56,9 @@ class Repository:
 @pytest.fixture
 def hub(monkeypatch, device):
     """`from_pretrained` and the `kernels` package do their usual work, with our repositories as the default ones."""
-    kernels = pytest.importorskip("kernels")
+    if not is_kernels_available():  # in a checkout, `import kernels` would find our own folder
+        pytest.skip("needs the kernels package")
+    import kernels
     from transformers.integrations import hub_kernels
 
     layers = {"SiLU": Silu, "rotary_pos_emb": Rotary}

@@ -36,10 +36,9 @@ class StandIns:
         self.model, self.hub = model, HubKernels(model)
         self.parts = list({id(m.config): m for m in model.modules() if isinstance(m, PreTrainedModel)}.values())
         self.attention: list[Swap] = []
-        experts = {name: module for name, module in model.named_modules() if _is_stack_of_experts(module)}
-        self.expert_paths = [tuple(name.split(".")) for name in experts]
-        """They are reached as their layers reach them, or no layer's trace could be copied."""
-        largest = max((weight[0].numel() for m in experts.values() for weight in m.parameters()), default=0)
+        experts = list(filter(_is_stack_of_experts, model.modules()))
+        self.expert_configs = list({id(module.config): module.config for module in experts}.values())
+        largest = max((weight[0].numel() for m in experts for weight in m.parameters()), default=0)
         self.gathered_for_a_token = largest and largest * _choices_for_a_token(model)
 
     def refresh(self) -> None:
@@ -60,14 +59,10 @@ class StandIns:
             module = self._module_at(path)
             if hasattr(module, "_kernel_funcs"):
                 swaps.append((module, "_kernel_funcs", module._kernel_funcs, functions))
-        if self.expert_paths and self._should_gather_experts(keys, tokens):
-            stand_in = None  # layers share it, or each would differ from the others
-            for path in self.expert_paths:
-                module = self._module_at(path)
-                if hasattr(module, "config") and module.config._experts_implementation in ("auto", "grouped_mm"):
-                    if stand_in is None or stand_in._config is not module.config:
-                        stand_in = _WithBatchedExperts(module.config)
-                    swaps.append((module, "config", module.config, stand_in))
+        if self.expert_configs and self._should_gather_experts(keys, tokens):
+            for config in self.expert_configs:
+                if (name := config._experts_implementation) in ("auto", "grouped_mm"):
+                    swaps.append((config, "_experts_implementation_internal", name, "batched_mm"))
         return swaps
 
     def _module_at(self, path: tuple[str, ...]) -> Any:
@@ -94,15 +89,3 @@ def _choices_for_a_token(model: Any) -> int:
     found = [getattr(module, "top_k", None) for module in model.modules()]
     found.append(getattr(model.config.get_text_config(decoder=True), "num_experts_per_tok", None))
     return max((count for count in found if isinstance(count, int)), default=1)
-
-
-class _WithBatchedExperts:
-    """Stands in for a config. Torch 2.11 would trace the config's property without seeing a change to its value."""
-
-    _experts_implementation = "batched_mm"
-
-    def __init__(self, config: Any) -> None:
-        self._config = config
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)
