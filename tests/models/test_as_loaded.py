@@ -58,8 +58,9 @@ def hub(monkeypatch, device):
     """`from_pretrained` and the `kernels` package do their usual work, with our repositories as the default ones."""
     if not is_kernels_available():  # in a checkout, `import kernels` would find our own folder
         pytest.skip("needs the kernels package")
-    import kernels
     from transformers.integrations import hub_kernels
+
+    import kernels
 
     layers = {"SiLU": Silu, "rotary_pos_emb": Rotary}
     mapping = {name: {device.type: Repository(layer)} for name, layer in layers.items()}
