@@ -8,6 +8,11 @@ from torch import Tensor
 from cgbackend.kernels.cpu import native
 from cgbackend.ops.registry import define_kernel
 
+ARGUMENTS = (
+    "Tensor logits, Tensor(a!) tokens, Tensor(b!)? positions, Tensor(c!) unfinished, Tensor eos, Tensor pad,"
+    " Tensor(d!) too_short"
+)
+
 
 class Rows(NamedTuple):
     """What a decode loop knows of each sequence. The tensors are contiguous, and are written in place."""
@@ -19,7 +24,7 @@ class Rows(NamedTuple):
     eos: Tensor
     pad: Tensor
     too_short: Tensor
-    """For this many more steps, `choose_greedily` may not choose an eos token."""
+    """For this many more steps, an op may not choose an eos token."""
 
 
 def accept(rows: Rows, chosen: Tensor) -> Tensor:
@@ -33,38 +38,46 @@ def accept(rows: Rows, chosen: Tensor) -> Tensor:
     return torch.stack([tokens, rows.unfinished.long()])
 
 
-def _report(logits: Tensor, *state: Any) -> Tensor:
+def empty_report(logits: Tensor, *state: Any) -> Tensor:
     return logits.new_empty(2, logits.shape[0], dtype=torch.long)
+
+
+def without_early_eos(scores: Tensor, rows: Rows) -> Tensor:
+    is_eos = (torch.arange(scores.shape[1], device=scores.device)[:, None] == rows.eos).any(-1)
+    return scores.masked_fill(is_eos & (rows.too_short > 0), -torch.inf)
+
+
+def native_fields(report: Tensor, logits: Tensor, rows: Rows) -> list[Any] | None:
+    """Those of the C++ kernels' `Choice`, if they can take these tensors."""
+    if not (all(each is None or each.dtype in (torch.long, torch.bool) for each in rows) and native.takes(logits)):
+        return None
+    return [report, logits[:, -1], *(native.ABSENT if each is None else each.view(-1) for each in rows)]
 
 
 def _in_pytorch(logits: Tensor, *state: Any) -> Tensor:
     rows = Rows(*state)
-    is_eos = (torch.arange(logits.shape[2], device=logits.device)[:, None] == rows.eos).any(-1)
-    chosen = logits[:, -1].float().masked_fill(is_eos & (rows.too_short > 0), -torch.inf).argmax(-1)
+    chosen = without_early_eos(logits[:, -1].float(), rows).argmax(-1)
     rows.too_short.sub_(1)
     return accept(rows, chosen)
 
 
 def _bind(report: Tensor, logits: Tensor, *state: Any) -> list[native.Launch]:
-    are_wide = all(each is None or each.dtype in (torch.long, torch.bool) for each in state)
-    if are_wide and native.takes(logits):
-        flat = [native.ABSENT if each is None else each.view(-1) for each in state]
-        return [native.kernel("choose_greedily", report, logits[:, -1], *flat)]
+    if fields := native_fields(report, logits, Rows(*state)):
+        return [native.kernel("choose_greedily", *fields)]
     return [lambda: report.copy_(_in_pytorch(logits, *state))]
 
 
 def _plain(logits: Tensor, *state: Any) -> Tensor:
-    report = _report(logits)
+    report = empty_report(logits)
     native.run(_bind(report, logits, *state))
     return report
 
 
 choose_greedily = define_kernel(
-    "choose_greedily(Tensor logits, Tensor(a!) tokens, Tensor(b!)? positions, Tensor(c!) unfinished, Tensor eos,"
-    " Tensor pad, Tensor(d!) too_short) -> Tensor",
+    f"choose_greedily({ARGUMENTS}) -> Tensor",
     plain=_plain,
     cuda=_in_pytorch,
-    fake=_report,
+    fake=empty_report,
     bind=_bind,
 )
 """`accept` for the best token at the last position of logits [batch, length, vocabulary]. It takes the Rows' fields."""

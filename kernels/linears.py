@@ -23,6 +23,8 @@ _MATRIX_INSTRUCTIONS = {
 }
 
 Biases = Sequence[Tensor | None]
+Layer = tuple[Tensor | None, ...]
+"""The fields of the C++ kernel's: out, weight, bias, scales and zeros."""
 
 
 @functools.cache
@@ -32,7 +34,7 @@ def most_rows(dtype: torch.dtype) -> float:
     That is unless the CPU has no instructions for a 16-bit type, so that the library has to convert it too.
     """
     if dtype not in _MATRIX_INSTRUCTIONS:
-        return 32
+        return 64
     return 8 if any(map(torch.cpu.get_capabilities().get, _MATRIX_INSTRUCTIONS[dtype])) else math.inf
 
 
@@ -40,11 +42,15 @@ def _outputs(x: Tensor, weights: Sequence[Tensor], biases: Biases) -> list[Tenso
     return [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights]
 
 
+def launch(x: Tensor, layers: Sequence[Layer]) -> native.Launches:
+    views = [native.ABSENT if tensor is None else tensor for layer in layers for tensor in layer]
+    return native.kernel("linears", torch.get_num_threads(), len(layers), x, *views)
+
+
 def _bind(outs: Sequence[Tensor], x: Tensor, weights: Sequence[Tensor], biases: Biases) -> list[native.Launch]:
     layers = list(zip(outs, weights, biases, strict=True))
-    if x.shape[0] <= most_rows(x.dtype) and native.takes(x, *weights):
-        views = [native.ABSENT if tensor is None else tensor for layer in layers for tensor in layer]
-        return [native.kernel("linears", torch.get_num_threads(), len(layers), x, *views)]
+    if x.shape[0] <= most_rows(x.dtype) and native.takes(x, *weights, *(b for b in biases if b is not None)):
+        return [launch(x, [(*layer, None, None) for layer in layers])]
     return [
         native.product("mm", x, weight.T, out=out)
         if bias is None

@@ -130,7 +130,8 @@ def gather(call: Call) -> Wiring:
     return [_broadcast(call.args["self"], rank, _wrapped(call.args["dim"], rank)), _broadcast(call.args["index"], rank)]
 
 
-def convolution(call: Call) -> Wiring:
+def by_sample(call: Call) -> Wiring:
+    """Only the first axis of the first operand passes."""
     x, *weights = tensors(call)
     return [(x, [0, *[None] * (len(x.shape) - 1)]), *((value, [None] * len(value.shape)) for value in weights)]
 
@@ -175,7 +176,7 @@ _TABLE: dict[Rule, str] = {
     index: "index",
     index_select: "index_select",
     gather: "gather",
-    convolution: "convolution",
+    by_sample: "convolution _weight_int4pack_mm_for_cpu _weight_int8pack_mm",
     attention: "scaled_dot_product_attention",
 }
 RULES: dict[str, Rule] = {f"aten::{name}": rule for rule, names in _TABLE.items() for name in names.split()}

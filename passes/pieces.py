@@ -5,13 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
-import torch
 from torch import fx
 
 from cgbackend import _torch
-from cgbackend.kernels.linears import MOST_WEIGHTS, linears
+from cgbackend.passes.linears import Linear, call_kernel, find_linears, widening_nodes
 from cgbackend.passes.operators import mend_operators
-from cgbackend.passes.rewrites import suits_linears
 from cgbackend.passes.shapes import Spec, Sym, evaluator, substitute, symbols_in
 from cgbackend.passes.trace import Trace, facts, leaves
 
@@ -46,8 +44,10 @@ class Piece:
     """For each output, the position of the first output that shares its memory."""
     fresh: tuple[bool, ...]
     """For each output, whether it is a tensor in memory that the piece makes."""
-    linears: tuple[tuple[int, ...], ...]
-    """The positions of the steps that are linear layers, in groups that can be computed together at the first."""
+    linears: tuple[tuple[Linear, ...], ...]
+    """The linear layers, in groups that can be computed together at the first."""
+    widening: tuple[int, ...]
+    """The values that make float weights of quantised ones, which our kernel does not need."""
 
     def module(self, fixed: Mapping[sympy.Symbol, int] | None = None, rewrites: bool = False) -> fx.GraphModule:
         """Symbols in `fixed` become constants, and are no longer arguments."""
@@ -64,8 +64,8 @@ class Piece:
                 return size.node if isinstance(size, fx.Proxy) else size
             return values[leaf.index] if isinstance(leaf, Ref) else leaf
 
-        groups = {group[0]: group for group in self.linears if rewrites}
-        computed: dict[int, fx.Node] = {}
+        groups = {group[0].result: number for number, group in enumerate(self.linears) if rewrites}
+        computed: dict[int, tuple[Linear, Any]] = {}
         scopes: list[tuple[tuple[Any, ...], fx.Node]] = []
 
         def enter(scope: tuple[tuple[Any, ...], ...]) -> None:
@@ -77,49 +77,28 @@ class Piece:
 
         for index, step in enumerate(self.steps):
             enter(step.scope)
-            if index in groups:
-                layers = [fx.node.map_aggregate(self.steps[member].args[0], resolve) for member in groups[index]]
-                computed |= zip(groups[index], _call_linears(tracer, layers), strict=True)
+            if (number := groups.get(len(values))) is not None:
+                layers = self.linears[number]
+                given = [layer.map(dict(enumerate(values)).get) for layer in layers]
+                outs = call_kernel(tracer, given)
+                computed |= {layer.result: (layer, outs[position]) for position, layer in enumerate(layers)}
             args, kwargs = fx.node.map_aggregate(step.args, resolve)
             if step.body is not None:
                 bodies[f"body_{index}"] = step.body
                 values.append(graph.get_attr(f"body_{index}"))
-            elif index in computed:
-                values.append(computed[index])
+            elif len(values) in computed:
+                layer, out = computed[len(values)]
+                x: Any = fx.Proxy(values[layer.x], tracer)
+                values.append(out.view(x.size()[:-1] + out.size()[1:]).node)
             else:
                 values.append(graph.create_node(step.op, step.target, args, kwargs))
         enter(())
         graph.output(tuple(values[ref.index] for ref in self.outputs))
+        for widening in reversed(self.widening if rewrites else ()):
+            if not values[widening].users:
+                graph.erase_node(values[widening])
         mend_operators(graph)
         return fx.GraphModule(bodies, graph)
-
-
-def _call_linears(tracer: Any, layers: Sequence[Any]) -> list[fx.Node]:
-    """`layers` has the arguments of each `F.linear`."""
-    x: Any = fx.Proxy(layers[0][0], tracer)
-    weights, biases = [layer[1] for layer in layers], [layer[2] if len(layer) > 2 else None for layer in layers]
-    rows = x.reshape(-1, x.size(-1)).contiguous()
-    outs: Any = fx.Proxy(tracer.graph.call_function(linears, (rows.node, weights, biases)), tracer)
-    shapes: list[Any] = [fx.Proxy(weight, tracer).size() for weight in weights]
-    return [outs[index].view(x.size()[:-1] + shape[:1]).node for index, shape in enumerate(shapes)]
-
-
-def _group_linears(nodes: Sequence[fx.Node], device: torch.device) -> tuple[tuple[int, ...], ...]:
-    """A later linear joins an earlier one of the same input if its weights exist by then, and no write lies between."""
-    inside = set(nodes)
-    groups: list[list[int]] = []
-    joinable: dict[Any, list[int]] = {}
-    for index, node in enumerate(nodes):
-        if facts(node).writes:
-            joinable.clear()
-        elif suits_linears(node):
-            group = joinable.get(node.args[0])
-            if group is None or len(group) == MOST_WEIGHTS or not inside.isdisjoint(node.args[1:]):
-                group = joinable[node.args[0]] = []
-                groups.append(group)
-            group.append(index)
-    # On a GPU the gain is the saved launches, so a single linear stays with cuBLAS.
-    return tuple(tuple(group) for group in groups if device.type == "cpu" or len(group) > 1)
 
 
 def make_piece(
@@ -149,6 +128,7 @@ def make_piece(
         else:
             steps.append(Instruction(node.op, node.target, facts(node).scope, repr(args), args))
     roots = [facts(node).root for node in outputs]
+    groups = find_linears(nodes, trace.device)
     piece = Piece(
         symbols=tuple(names.values()),
         inputs=tuple(map(renamed, inputs.values())),
@@ -156,7 +136,8 @@ def make_piece(
         outputs=tuple(refs[node] for node in outputs),
         storages=tuple(map(roots.index, roots)),
         fresh=tuple(facts(node).spec is not None and facts(node).root in nodes for node in outputs),
-        linears=_group_linears(nodes, trace.device),
+        linears=tuple(tuple(layer.map(lambda node: refs[node].index) for layer in group) for group in groups),
+        widening=tuple(refs[node].index for node in widening_nodes(nodes, groups)),
     )
     return piece, symbols
 

@@ -26,10 +26,10 @@ def rewrite_attention(trace: Trace, decode: bool) -> None:
         if node.target is not F.scaled_dot_product_attention or facts(node).kind is not Kind.ATTENTION:
             continue
         args: dict[str, Any] = dict(zip(_SDPA_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
-        if not all(len(_spec(args[name]).shape) == 4 for name in _SDPA_PARAMETERS[:3]):
+        if not all(len(spec_of(args[name]).shape) == 4 for name in _SDPA_PARAMETERS[:3]):
             continue
         folded = [_unrepeated(args[name], order, last_write) for name in ("key", "value")]
-        if folded[0] and folded[1] and _spec(folded[0]).shape[1] == _spec(folded[1]).shape[1]:
+        if folded[0] and folded[1] and spec_of(folded[0]).shape[1] == spec_of(folded[1]).shape[1]:
             grouped: dict[str, Any] = args | {"key": folded[0], "value": folded[1], "enable_gqa": True}
             # On CUDA, only the kernels without a mask take grouped heads; with one, SDPA would go unfused.
             if trace.device.type == "cpu" or (decode and _is_masked_decode(node, grouped)):
@@ -53,7 +53,7 @@ def _options(args: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in args.items() if name not in _SDPA_PARAMETERS[:3]}
 
 
-def _spec(node: fx.Node) -> Spec:
+def spec_of(node: fx.Node) -> Spec:
     spec = facts(node).spec
     return spec or Spec((), (), torch.bool, torch.device("meta"))
 
@@ -67,7 +67,7 @@ def _unrepeated(node: fx.Node, order: Mapping[fx.Node, int], last_write: Mapping
     reshapes = {"aten::clone", "aten::view", "aten::_unsafe_view"}
     if len(chain) < 4 or not names[0] <= reshapes or names[1:] != [{"aten::expand"}, {"aten::unsqueeze"}]:
         return None
-    out, expanded, lifted, source = (_spec(item).shape for item in chain)
+    out, expanded, lifted, source = (spec_of(item).shape for item in chain)
     if len(source) != 4 or len(expanded) != 5:
         return None
     batch, heads, keys, width = source
@@ -87,7 +87,7 @@ def _is_masked_decode(node: fx.Node, args: dict[str, Any]) -> bool:
     mask = args.get("attn_mask")
     if not isinstance(mask, fx.Node) or args.get("dropout_p") or args.get("is_causal") or _autocasts(node):
         return False
-    q, k, v, m = (_spec(args[name]) for name in _SDPA_PARAMETERS[:4])
+    q, k, v, m = (spec_of(args[name]) for name in _SDPA_PARAMETERS[:4])
     if m.dtype != torch.bool or len(m.shape) != 4 or q.shape[2] != 1 or not isinstance(args.get("scale"), float | None):
         return False
     fits = q.dtype in KERNEL_DTYPES and all(isinstance(s.shape[3], int) and s.shape[3] <= MAX_HEAD_SIZE for s in (q, v))
@@ -103,28 +103,13 @@ def _is_masked_decode(node: fx.Node, args: dict[str, Any]) -> bool:
 
 
 def _autocasts(node: fx.Node) -> bool:
-    return bool(facts(node).scope) or torch.is_autocast_enabled(_spec(node).device.type)
+    return bool(facts(node).scope) or torch.is_autocast_enabled(spec_of(node).device.type)
 
 
 def _use_decode_kernel(node: fx.Node, args: dict[str, Any], extents: dict[fx.Node, fx.Node], mask: fx.Node) -> None:
-    spec = _spec(node)
+    spec = spec_of(node)
     if mask not in extents:
         extents[mask] = insert_kernel(node, extent_if_used, (mask,), Spec((1,), (1,), torch.int32, spec.device))
     # The node keeps its spec, so its result is copied if later views need other strides than the kernel's.
     node.target, node.kwargs = fastest_attention, {}
     node.args = (args["query"], args["key"], args["value"], mask, extents[mask], args.get("scale"))
-
-
-def suits_linears(node: fx.Node) -> bool:
-    """It is a linear layer that the `linears` kernel can take."""
-    if node.target is not F.linear or node.kwargs or facts(node).scope:
-        return False
-    x, weight, *bias = (_spec(arg) for arg in node.args if isinstance(arg, fx.Node))
-    outputs, width = weight.shape if len(weight.shape) == 2 else (0, 0)
-    return (
-        all(isinstance(size, int) and size > 1 for size in (outputs, width))
-        and weight.strides[1] == 1
-        and x.dtype in KERNEL_DTYPES
-        and all(spec.dtype == x.dtype for spec in (weight, *bias))
-        and all(spec.shape == (outputs,) for spec in bias)
-    )

@@ -1,4 +1,4 @@
-"""Mending two faults in the C++ that Inductor writes for the CPU, before it is built.
+"""Changes to the C++ that Inductor writes for the CPU, before it is built: two faults are mended, and a note is added.
 
 An exception that leaves an OpenMP construct ends the process, and Inductor's checks of indices throw wherever they
 stand. So each construct catches its own, the remaining work is skipped, and the first error is thrown again once the
@@ -10,6 +10,10 @@ import re
 from typing import Any
 from unittest import mock
 
+READS = "cgbackend_reads"
+"""The name of a string beside each plain kernel, which says for each argument whether the kernel reads it."""
+
+_SIGNATURE = re.compile(r"void\s+\w+\(([^()]*)\)")
 _THROWS = re.compile(r"_CHECK\(|\bthrow\b")
 _REGION = re.compile(r"#\s*pragma omp parallel\b.*")
 _SHARED_WORK = re.compile(r"#\s*pragma omp (?:parallel for|for|single)\b.*")
@@ -36,10 +40,18 @@ def mending_cpp() -> contextlib.AbstractContextManager[Any]:
 
     original = CppScheduling.define_kernel
 
-    def define_kernel(self: Any, source: str, *args: Any, **kwargs: Any) -> Any:
-        return original(self, _carry_errors_out(source).replace(_WHOLE_VECTORS, _WHOLE_BLOCK), *args, **kwargs)
+    def define_kernel(self: Any, source: str, nodes: Any, kernel_args: Any = None) -> Any:
+        source = _carry_errors_out(source).replace(_WHOLE_VECTORS, _WHOLE_BLOCK)
+        # Only a template has `kernel_args`. It may count on the number of threads that it was written for.
+        return original(self, source + (_note_on_reads(source) if kernel_args is None else ""), nodes, kernel_args)
 
     return mock.patch.object(CppScheduling, "define_kernel", define_kernel)
+
+
+def _note_on_reads(source: str) -> str:
+    found = _SIGNATURE.search(source)
+    reads = "".join(str(int(" in_" in argument)) for argument in found[1].split(",")) if found else ""
+    return f'\nextern "C" const char {READS}[] = "{reads}";\n'
 
 
 def _carry_errors_out(source: str) -> str:

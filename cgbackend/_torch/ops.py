@@ -205,3 +205,16 @@ def finished_work() -> Any:
 
 def wait_for(work: Any) -> None:
     torch.distributed.Work.unbox(work).wait()
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Without a wait on a GPU, and so also inside a graph."""
+    torch._assert_async(condition, message)
+
+
+def pack_int4(values: Tensor) -> Tensor:
+    return torch._convert_weight_to_int4pack_for_cpu(values, 1)
+
+
+def int4_product(x: Tensor, packed: Tensor, group_size: int, scales: Tensor) -> Tensor:
+    return torch._weight_int4pack_mm_for_cpu(x, packed, group_size, scales)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cgbackend._torch.cpp_source import READS
+
 _RECORDING = threading.local()
 
 
@@ -73,6 +75,13 @@ def c_kernel(kernel: Callable[..., Any]) -> Any:
     """The C function behind the Python binding of a generated kernel, or None."""
     path = getattr(getattr(kernel, "__self__", None), "__file__", None)
     return path and getattr(ctypes.CDLL(path), "kernel", None)
+
+
+@functools.lru_cache(4096)
+def arguments_read(kernel: Any) -> bytes | None:
+    """For a kernel with a C function, b"1" for each argument that it reads. None unless it may run on one thread."""
+    function = getattr(ctypes.CDLL(kernel.__self__.__file__), READS, None)
+    return function and ctypes.cast(function, ctypes.c_char_p).value
 
 
 @functools.cache

@@ -22,6 +22,8 @@ from cgbackend.kernels.cpu import native
 from cgbackend.ops import registry
 
 _ALLOCATIONS = {"aten::empty", "aten::empty_like", "aten::new_empty", "aten::empty_strided", "aten::new_empty_strided"}
+_LITTLE_WORK = 2**16
+"""Elements for which one thread needs about as long as it takes to end a team of threads and start two."""
 _COPIES = {"aten::_to_copy", "aten::clone"}
 _VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes", "inductor::_reinterpret_tensor"}
 
@@ -86,9 +88,8 @@ class _Recorder(Guard):
     def spoil(self, start: int, nbytes: int) -> None:
         if self.poison and nbytes:
             args = start, 0xFF, nbytes
-            self.launches.append(
-                native.call(native.address(ctypes.memset), args) or functools.partial(ctypes.memset, *args)
-            )
+            launch = native.call(native.address(ctypes.memset), args, starts_threads=False)
+            self.launches.append(launch or functools.partial(ctypes.memset, *args))
 
     def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         self.collect()
@@ -119,10 +120,18 @@ class _Recorder(Guard):
             self.note(tensors_in(args), ())
         function = _torch.c_kernel(kernel)
         addresses = [data_ptr(arg) if isinstance(arg, Tensor) else arg for arg in args]
-        if launch := function and native.call(native.address(function), addresses):
+        if launch := function and native.call(native.address(function), addresses, self.needs_threads(kernel, args)):
             self.launches.append(launch)
         else:
             self.record(kernel, *args)
+
+    def needs_threads(self, kernel: Any, args: Sequence[Any]) -> bool:
+        """One with little to do runs alone. A large tensor from outside that it only writes is a cache, for one slot."""
+        reads = _torch.arguments_read(kernel)
+        if reads is None or len(reads) != len(args):
+            return True
+        tensors = [(arg, read) for arg, read in zip(args, reads.decode(), strict=True) if isinstance(arg, Tensor)]
+        return sum(t.numel() for t, read in tensors if read == "1" or t.untyped_storage() in self.own) > _LITTLE_WORK
 
     def record_product(self, name: str, /, *operands: Tensor, out: Tensor, **factors: Any) -> None:
         self.note([*operands, out], [out])

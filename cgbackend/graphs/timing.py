@@ -65,9 +65,9 @@ def contests_in(program: Program, padded: Sizes, is_full: bool) -> Iterator[Cont
             yield decode.contest(device, _spec(nodes[-1]).dtype, *shapes(nodes[-1].args[:3]))
         settings = stage.code.settings
         for group in stage.code.piece.linears if settings.compiler == "inductor" and settings.rewrites else ():
-            first = nodes[group[0]]
-            x, *weights = shapes([first.args[0], *(nodes[index].args[1] for index in group)])
-            if contest := linears.contest(device, _spec(first).dtype, x, weights):
+            products = [nodes[layer.result - len(stage.input_slots)] for layer in group]
+            x, *weights = shapes([products[0].args[0], *(product.args[1] for product in products)])
+            if contest := linears.contest(device, _spec(products[0]).dtype, x, weights):
                 yield contest
 
 

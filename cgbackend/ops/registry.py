@@ -71,14 +71,15 @@ def define_kernel(
     schema: str,
     *,
     plain: Callable[..., Any],
-    cuda: Callable[..., Any],
+    cuda: Callable[..., Any] | None,
     fake: Callable[..., Any],
     bind: Callable[..., Sequence[Callable[[], Any]]] | None = None,
 ) -> Callable[..., Any]:
     """Define `torch.ops.cgbackend.<name>` with its form for the CPU and its Triton launcher for CUDA."""
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, plain, "CPU")
-    _LIBRARY.impl(name, cuda, "CUDA")
+    if cuda is not None:
+        _LIBRARY.impl(name, cuda, "CUDA")
     torch.library.register_fake(f"cgbackend::{name}", fake, lib=_LIBRARY)
     OPS[f"cgbackend::{name}"] = OpInfo(plain=plain, bind=bind)
     return getattr(torch.ops.cgbackend, name).default

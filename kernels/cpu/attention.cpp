@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "softmax.h"
+#include "team.h"
 
 struct MaskExtent {
   View extent, mask;
@@ -36,30 +37,73 @@ template <class Error>
   throw Error(message);
 }
 
-// Calls `attend(row, kv_head, first_head, heads)` until every head of every row is done, on all threads.
-// Heads that share keys go together, at most `together` of them, unless that would leave threads idle.
-template <class Attend>
-void for_heads(int64_t rows, int64_t heads, int64_t kv_heads, int64_t together, int64_t work, int64_t threads, Attend attend) {
-  if (rows * heads == 0) return;
-  if (work < WORK_FOR_THREADS) threads = 1;
-  int64_t group = heads / kv_heads;
-  together = rows * kv_heads < threads ? 1 : std::min(together, group);
-  int64_t parts = (group + together - 1) / together, tasks = rows * kv_heads * parts;
-  auto run = [&](int64_t task) {
-    int64_t first = task % parts * together, kv_head = task / parts % kv_heads;
-    attend(task / parts / kv_heads, kv_head, kv_head * group + first, std::min(together, group - first));
-  };
-  if (threads == 1) {
-    for (int64_t task = 0; task < tasks; task++) run(task);
-    return;
-  }
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (int64_t task = 0; task < tasks; task++) run(task);
-}
-
 struct Range {
   int64_t begin, end;
 };
+
+// Some heads of one row that share their keys, and one of `splits` equal parts of those keys.
+struct Task {
+  int64_t row, kv_head, head, split, splits;
+
+  Range part_of(Range keys) const {
+    int64_t length = std::max<int64_t>(keys.end - keys.begin, 0);
+    return {keys.begin + length * split / splits, keys.begin + length * (split + 1) / splits};
+  }
+};
+
+struct Attention {
+  const View &out, &lse, &q;  // each starts with [rows, heads]
+  int64_t kv_heads, key_size, value_size;
+  int64_t together;  // the most heads in a task
+  int64_t pairs;     // of a row and a key
+  int64_t threads;
+  float scale;
+};
+
+constexpr int TASKS_FOR_A_THREAD = 4, LEAST_KEYS_IN_A_SPLIT = 128;
+
+// `outs` [splits, value_size] and `lses` [splits], each `stride` heads apart, become one head's result.
+template <class T>
+void merge_splits(const float* outs, const float* lses, int64_t splits, int64_t stride, int64_t size, T* out, float* lse) {
+  float peak = -FLT_MAX, total = 0;
+  Floats merged[MAX_HEAD_SIZE / LANES] = {};
+  for (int64_t split = 0; split < splits; split++) peak = std::max(peak, lses[split * stride]);
+  for (int64_t split = 0; split < splits; split++) {
+    float weight = std::exp(lses[split * stride] - peak);
+    total += weight;
+    for (int64_t i = 0; i < size; i += LANES) merged[i / LANES] += weight * load(outs + split * stride * size + i, size - i);
+  }
+  for (int64_t i = 0; i < size; i += LANES) store(out + i, merged[i / LANES] * (total == 0 ? 0 : 1 / total), size - i);
+  if (lse) *lse = peak + std::log(total);
+}
+
+// `add_keys(softmax, task)` gives a task its keys. They are split only where there are too few heads for the threads.
+template <class T, class AddKeys>
+void attend(const Attention& args, AddKeys add_keys) {
+  const View &q = args.q, &out = args.out;
+  int64_t rows = q.size[0], heads = q.size[1], size = args.value_size;
+  if (rows * heads == 0) return;
+  int64_t threads = threads_for(args.pairs * heads * args.key_size, args.threads);
+  int64_t group = heads / args.kv_heads, parts = blocks(group, args.together), tasks = rows * args.kv_heads * parts;
+  int64_t splits = threads == 1 ? 1 : blocks(TASKS_FOR_A_THREAD * threads, tasks);
+  splits = std::max<int64_t>(std::min(splits, args.pairs / rows / LEAST_KEYS_IN_A_SPLIT), 1);
+  float* lses = splits > 1 ? scratch<float, Task>(splits * rows * heads * (1 + size)) : nullptr;
+  float* outs = lses ? lses + splits * rows * heads : nullptr;
+  auto lse_at = [&](int64_t row, int64_t head) { return args.lse.data ? args.lse.at<float>(row, head) : nullptr; };
+  for_each_task(threads, tasks * splits, [&](int64_t number) {
+    int64_t whole = number / splits, first = whole % parts * args.together, kv_head = whole / parts % args.kv_heads;
+    Task task{whole / parts / args.kv_heads, kv_head, kv_head * group + first, number % splits, splits};
+    Softmax<T> softmax(q.at<T>(task.row, task.head), q.stride[1], std::min(args.together, group - first), args.key_size, size, args.scale);
+    add_keys(softmax, task);
+    if (splits == 1) return softmax.finish(out.at<T>(task.row, task.head), out.stride[1], lse_at(task.row, task.head));
+    int64_t place = (task.split * rows + task.row) * heads + task.head;
+    softmax.finish(outs + place * size, size, lses + place);
+  });
+  for (int64_t place = 0; splits > 1 && place < rows * heads; place++) {
+    int64_t row = place / heads, head = place % heads;
+    merge_splits(outs + place * size, lses + place, splits, rows * heads, size, out.at<T>(row, head), lse_at(row, head));
+  }
+}
 
 // How many of the first `length` positions this rank holds.
 int64_t local_length(const PagedAttention& args, int64_t length) {
@@ -111,28 +155,25 @@ int64_t request_of(const PagedAttention& args, int64_t row) {
 }
 
 template <class T>
-void attend_to_pages(const PagedAttention& args, int64_t row, int64_t kv_head, int64_t head, int64_t heads) {
-  const View &q = args.q, &k = args.k_cache, &v = args.v_cache;
-  Softmax<T> softmax(q.at<T>(row, head), q.stride[1], heads, q.size[2], q.size[2], args.scale);
-  int64_t request = request_of(args, row), block_size = k.size[1];
-  Range keys = request < args.seq_lens.size[0] ? visible_keys(args, request, row) : Range{0, 0};
+void add_pages(const PagedAttention& args, Softmax<T>& softmax, const Task& task) {
+  const View &k = args.k_cache, &v = args.v_cache;
+  int64_t request = request_of(args, task.row), block_size = k.size[1];
+  Range keys = task.part_of(request < args.seq_lens.size[0] ? visible_keys(args, request, task.row) : Range{0, 0});
   for (int64_t key = keys.begin; key < keys.end;) {
     int64_t block = args.block_table.integer(request, key / block_size);
     for (int64_t slot = key % block_size; slot < block_size && key < keys.end; slot++, key++)
-      softmax.add(k.at<T>(block, slot, kv_head), v.at<T>(block, slot, kv_head));
+      softmax.add(k.at<T>(block, slot, task.kv_head), v.at<T>(block, slot, task.kv_head));
   }
-  softmax.finish(args.out.at<T>(row, head), args.out.stride[1], args.lse.data ? args.lse.at<float>(row, head) : nullptr);
 }
 
 template <class T>
-void attend_to_slots(const DecodeAttention& args, int64_t end, int64_t row, int64_t kv_head, int64_t head, int64_t heads) {
-  const View &q = args.q, &k = args.k, &v = args.v, &mask = args.mask;
-  Softmax<T> softmax(q.at<T>(row, head), q.stride[1], heads, q.size[3], v.size[3], args.scale);
-  const uint8_t* visible = mask.at<uint8_t>(mask.size[0] > 1 ? row : 0, mask.size[1] > 1 ? head : 0);
-  const T *keys = k.at<T>(row, kv_head), *values = v.at<T>(row, kv_head);
-  for (int64_t key = 0; key < end; key++)
-    if (visible[key * mask.stride[3]]) softmax.add(keys + key * k.stride[2], values + key * v.stride[2]);
-  softmax.finish(args.out.at<T>(row, head), args.out.stride[1], nullptr);
+void add_slots(const DecodeAttention& args, int64_t end, Softmax<T>& softmax, const Task& task) {
+  const View &k = args.k, &v = args.v, &mask = args.mask;
+  const uint8_t* visible = mask.at<uint8_t>(mask.size[0] > 1 ? task.row : 0, mask.size[1] > 1 ? task.head : 0);
+  const T *keys = k.at<T>(task.row, task.kv_head), *values = v.at<T>(task.row, task.kv_head);
+  int64_t mask_stride = mask.stride[3], key_stride = k.stride[2], value_stride = v.stride[2];
+  for (auto [key, stop] = task.part_of({0, end}); key < stop; key++)
+    if (visible[key * mask_stride]) softmax.add(keys + key * key_stride, values + key * value_stride);
 }
 
 }  // namespace
@@ -149,11 +190,11 @@ extern "C" void mask_extent(const MaskExtent* args) {
 
 extern "C" void decode_attention(const DecodeAttention* args) {
   const View& q = args->q;
-  int64_t end = std::min(args->extent.integer(0), args->k.size[2]), work = q.size[0] * q.size[1] * q.size[3] * end;
-  int64_t together = args->mask.size[1] > 1 ? 1 : MAX_GROUP;
+  const View no_lse{};
+  int64_t end = std::min(args->extent.integer(0), args->k.size[2]), together = args->mask.size[1] > 1 ? 1 : MAX_GROUP;
+  Attention attention{args->out, no_lse, q, args->k.size[1], q.size[3], args->v.size[3], together, q.size[0] * end, args->threads, float(args->scale)};
   with_type(q.dtype, [&](auto type) {
-    for_heads(q.size[0], q.size[1], args->k.size[1], together, work, args->threads,
-              [&](auto... task) { attend_to_slots<decltype(type)>(*args, end, task...); });
+    attend<decltype(type)>(attention, [&](auto& softmax, const Task& task) { add_slots(*args, end, softmax, task); });
   });
 }
 
@@ -176,9 +217,9 @@ extern "C" void write_kv(const WriteKV* args) {
 
 extern "C" void paged_attention(const PagedAttention* args) {
   const View& q = args->q;
-  int64_t work = check_requests(*args) * q.size[1] * q.size[2];
+  int64_t size = q.size[2], pairs = check_requests(*args);
+  Attention attention{args->out, args->lse, q, args->k_cache.size[2], size, size, MAX_GROUP, pairs, args->threads, float(args->scale)};
   with_type(q.dtype, [&](auto type) {
-    for_heads(q.size[0], q.size[1], args->k_cache.size[2], MAX_GROUP, work, args->threads,
-              [&](auto... task) { attend_to_pages<decltype(type)>(*args, task...); });
+    attend<decltype(type)>(attention, [&](auto& softmax, const Task& task) { add_pages(*args, softmax, task); });
   });
 }

@@ -1,13 +1,34 @@
-// The greedy choice of each row's next token. kernels/choice.py has the same in PyTorch.
+// The choice of each row's next token. kernels/choice.py and kernels/sampling.py have the same in PyTorch.
 #include <cmath>
+#include <functional>
+#include <stdexcept>
 
+#include "team.h"
 #include "vectors.h"
 
 struct Choice {
   View report, logits, tokens, positions, unfinished, eos, pad, too_short;
 };
 
+struct ChoiceBySettings {
+  Choice choice;
+  View seen, noise, settings;
+  int64_t threads;
+};
+
 namespace {
+
+struct Settings {
+  double penalty, temperature, top_k, top_p, min_p;
+};
+
+struct Candidate {
+  float score, weight;
+  int64_t token;
+
+  // As a stable sort leaves them.
+  bool operator<(const Candidate& other) const { return score < other.score || (score == other.score && token < other.token); }
+};
 
 bool is_eos(const View& eos, int64_t token) {
   for (int64_t index = 0; index < eos.size[0]; index++)
@@ -22,7 +43,7 @@ int64_t best_token(const T* logits, int64_t count, const View* forbidden) {
   int64_t token = 0;
   for (int64_t first = 0; first < count; first += LANES) {
     Floats values = load(logits + first, count - first);
-    if (sum(values <= best ? Floats{} : Floats{} + 1) == 0) continue;
+    if (!any(~(values <= best))) continue;
     for (int64_t lane = 0; lane < LANES && first + lane < count; lane++) {
       if (values[lane] <= best || (forbidden && is_eos(*forbidden, first + lane))) continue;
       best = values[lane];
@@ -33,24 +54,124 @@ int64_t best_token(const T* logits, int64_t count, const View* forbidden) {
   return token;
 }
 
+// Makes `chosen` the next input.
+void accept(const Choice& args, const int64_t* chosen) {
+  int64_t rows = args.logits.size[0];
+  bool has_ended = true;
+  for (int64_t row = 0; row < rows; row++) has_ended &= !*args.unfinished.at<bool>(row);
+  for (int64_t row = 0; row < rows; row++) {
+    bool& goes_on = *args.unfinished.at<bool>(row);
+    int64_t token = goes_on || has_ended ? chosen[row] : args.pad.integer(0);
+    goes_on &= !is_eos(args.eos, token);
+    *args.tokens.at<int64_t>(row) = *args.report.at<int64_t>(0, row) = token;
+    *args.report.at<int64_t>(1, row) = goes_on;
+  }
+  for (int64_t index = 0; args.positions.data && index < args.positions.size[0]; index++) ++*args.positions.at<int64_t>(index);
+  --*args.too_short.at<int64_t>(0);
+}
+
+// After the penalty, the minimum length and the temperature. The last vector ends with -inf.
+const float* scores_of(const ChoiceBySettings& args, const Settings& settings, int64_t row) {
+  const Choice& choice = args.choice;
+  int64_t count = choice.logits.size[1];
+  float *scores = scratch<float, Settings>(count + LANES), penalty = settings.penalty;
+  float temperature = settings.temperature ? settings.temperature : 1;
+  with_type(choice.logits.dtype, [&](auto type) {
+    for (int64_t first = 0; first < count; first += LANES) {
+      Floats some = load(choice.logits.at<decltype(type)>(row, first), count - first);
+      if (Ints seen = load(args.seen.at<int8_t>(row, first), penalty == 1 ? 0 : count - first) != 0; any(seen))
+        some = seen ? (some < 0 ? some * penalty : some / penalty) : some;
+      write(scores + first, some / temperature);
+    }
+  });
+  write(scores + count, Floats{} - INFINITY);
+  for (int64_t index = 0; choice.too_short.integer(0) > 0 && index < choice.eos.size[0]; index++)
+    if (int64_t token = choice.eos.integer(index); 0 <= token && token < count) scores[token] = -INFINITY;
+  return scores;
+}
+
+float kth_largest(const float* scores, int64_t count, int64_t k) {
+  float *best = scratch<float, Candidate>(2 * k + LANES), lowest = -INFINITY;
+  int64_t kept = 0;
+  auto keep_k = [&] {
+    std::nth_element(best, best + k - 1, best + kept, std::greater<>());
+    kept = k, lowest = best[k - 1];
+  };
+  for (int64_t first = 0; first < count; first += LANES) {
+    if (!any(load(scores + first) > lowest)) continue;
+    for (int lane = 0; lane < LANES; lane++) best[kept] = scores[first + lane], kept += best[kept] > lowest;
+    if (kept >= 2 * k) keep_k();
+  }
+  if (kept >= k) keep_k();
+  return lowest;
+}
+
+// Moves the lowest candidates to the front, for as long as they and `dropped` have no more than this share of `total`.
+// Returns the first that stays. It only selects, and never sorts.
+Candidate* drop_lowest(Candidate* begin, Candidate* end, double dropped, double total, float share) {
+  while (begin < end) {
+    Candidate* middle = begin + (end - begin) / 2;
+    std::nth_element(begin, middle, end);
+    double weight = dropped;
+    for (Candidate* each = begin; each <= middle; each++) weight += each->weight;
+    if (float(weight / total) <= share) dropped = weight, begin = middle + 1;
+    else end = middle;
+  }
+  return begin;
+}
+
+// torch draws the token with the largest probability over -log(1 - noise). -1 if there are no probabilities.
+int64_t draw(const float* scores, int64_t count, const Settings& settings, const double* noise) {
+  int64_t token = best_token(scores, count, nullptr);
+  if (settings.temperature == 0) return token;
+  float peak = scores[token];
+  if (!std::isfinite(peak)) return -1;
+  float lowest = 0 < settings.top_k && settings.top_k < count ? kth_largest(scores, count, settings.top_k) : -INFINITY;
+  // All the weights below the second of these have less than top-p's share together.
+  float least = std::max({settings.min_p, (1 - settings.top_p) / count, 1e-37});
+  Candidate *begin = scratch<Candidate, Candidate>(count), *end = begin;
+  double total = 0, dropped = 0;
+  for (int64_t first = 0; first < count; first += LANES) {
+    Floats some = load(scores + first);
+    if (!any(some >= lowest)) continue;
+    Floats weights = some >= lowest ? exp_of(some - peak) : Floats{};
+    dropped += sum(weights < least ? weights : Floats{});
+    if (!any(weights >= least)) continue;
+    for (int lane = 0; lane < LANES; lane++)
+      if (weights[lane] >= least) total += weights[lane], *end++ = {some[lane], weights[lane], first + lane};
+  }
+  if (settings.top_p < 1) {
+    std::iter_swap(std::max_element(begin, end), end - 1);  // the best always stays
+    begin = drop_lowest(begin, end - 1, dropped, total + dropped, 1 - settings.top_p);
+  }
+  float best = 0;
+  for (; begin < end; begin++) {
+    double uniform = noise[begin->token];
+    if (begin->weight <= best * uniform) continue;  // the logarithm is at least that
+    if (float ratio = begin->weight / float(-std::log1p(-uniform)); ratio > best) best = ratio, token = begin->token;
+  }
+  return token;
+}
+
 }  // namespace
 
 extern "C" void choose_greedily(const Choice* args) {
-  auto& [report, logits, tokens, positions, unfinished, eos, pad, too_short] = *args;
-  int64_t rows = logits.size[0];
-  const View* forbidden = (*too_short.at<int64_t>(0))-- > 0 ? &eos : nullptr;
-  bool has_ended = true;
-  for (int64_t row = 0; row < rows; row++) has_ended &= !*unfinished.at<bool>(row);
-  for (int64_t row = 0; row < rows; row++) {
-    bool& goes_on = *unfinished.at<bool>(row);
-    int64_t token = pad.integer(0);
-    if (goes_on || has_ended) {
-      const View& scores = logits;
-      with_type(scores.dtype, [&](auto type) { token = best_token(scores.at<decltype(type)>(row), scores.size[1], forbidden); });
-    }
-    goes_on &= !is_eos(eos, token);
-    *tokens.at<int64_t>(row) = *report.at<int64_t>(0, row) = token;
-    *report.at<int64_t>(1, row) = goes_on;
-  }
-  for (int64_t index = 0; positions.data && index < positions.size[0]; index++) ++*positions.at<int64_t>(index);
+  const View& logits = args->logits;
+  int64_t* chosen = scratch<int64_t, Choice>(logits.size[0]);
+  const View* forbidden = args->too_short.integer(0) > 0 ? &args->eos : nullptr;
+  with_type(logits.dtype, [&](auto type) {
+    for (int64_t row = 0; row < logits.size[0]; row++) chosen[row] = best_token(logits.at<decltype(type)>(row), logits.size[1], forbidden);
+  });
+  accept(*args, chosen);
+}
+
+extern "C" void choose_by_settings(const ChoiceBySettings* args) {
+  int64_t rows = args->choice.logits.size[0], count = args->choice.logits.size[1], *chosen = scratch<int64_t, Choice>(rows);
+  Settings settings = read_as<Settings>(args->settings.data);
+  for_each_task(threads_for(rows * count, args->threads), rows, [&](int64_t row) {
+    chosen[row] = draw(scores_of(*args, settings, row), count, settings, args->noise.at<double>(row));
+  });
+  if (std::count(chosen, chosen + rows, -1)) throw std::runtime_error("probability tensor contains either `inf`, `nan` or element < 0");
+  for (int64_t row = 0; row < rows; row++) *args->seen.at<bool>(row, chosen[row]) = true;
+  accept(args->choice, chosen);
 }

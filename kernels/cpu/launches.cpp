@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "vectors.h"
+#include "team.h"
 
 // A matrix product by torch's C interface, which takes the address of an at::Tensor. That is itself one pointer.
 struct Product {
@@ -14,7 +14,7 @@ struct Product {
 
 namespace {
 
-constexpr size_t MAX_ARGUMENTS = 32;  // as in __init__.py
+constexpr size_t MAX_ARGUMENTS = 32;  // as in native.py
 
 template <size_t>
 using Word = int64_t;
@@ -29,6 +29,17 @@ void call_with(size_t count, void* function, const int64_t* arguments, std::inde
   ((count == COUNT ? call(function, arguments, std::make_index_sequence<COUNT>()) : void()), ...);
 }
 
+struct Launch {
+  void* function;
+  int64_t starts_threads, count, arguments[];
+
+  // Returns the next launch.
+  const Launch* run() const {
+    call_with(count, function, arguments, std::make_index_sequence<MAX_ARGUMENTS + 1>());
+    return reinterpret_cast<const Launch*>(arguments + count);
+  }
+};
+
 thread_local char message[1024];
 
 int report(const std::exception& error, int kind) {
@@ -38,10 +49,18 @@ int report(const std::exception& error, int kind) {
 
 }  // namespace
 
-// Each launch is its function, the number of its arguments, and the arguments. Returns an index into `_ERRORS`.
+// Returns an index into `_ERRORS`. Once a kernel has needed a team, one stays until a launch that starts its own threads.
 extern "C" int run_launches(const int64_t* words, int64_t length) try {
-  for (const int64_t* end = words + length; words < end; words += 2 + words[1])
-    call_with(words[1], reinterpret_cast<void*>(words[0]), words + 2, std::make_index_sequence<MAX_ARGUMENTS + 1>());
+  auto next = reinterpret_cast<const Launch*>(words), end = reinterpret_cast<const Launch*>(words + length);
+  auto suits_a_team = [&] { return next < end && !next->starts_threads; };
+  while (next < end) {
+    Team::last_size = 0;
+    next = next->run();
+    if (Team::last_size && suits_a_team())
+      Team::gather(Team::last_size, [&] {
+        while (suits_a_team()) next = next->run();
+      });
+  }
   return 0;
 } catch (const std::invalid_argument& error) {
   return report(error, 1);

@@ -16,7 +16,15 @@ from cgbackend.scope import forking, progress, signals, strict
 _SOURCE = "".join(f'#include "{path}"\n' for path in sorted(Path(__file__).parent.glob("*.cpp")))
 """One unit, so that the compiler reads the headers once."""
 _FOR_THIS_CPU = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-_FLAGS = ("-std=c++20", "-O2", _FOR_THIS_CPU, "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
+_FLAGS: tuple[str, ...] = (
+    "-std=c++20",
+    "-O2",
+    _FOR_THIS_CPU,
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+)
+_FLAGS += ("-fno-strict-aliasing",)
 """The kernels' `exp` rounds by adding and subtracting a constant, so no flag may let the compiler reorder sums."""
 
 

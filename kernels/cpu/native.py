@@ -19,7 +19,8 @@ from cgbackend import _torch
 from cgbackend.kernels.cpu.library import load
 
 MAX_ARGUMENTS = 32
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = (*_FLOATS, torch.int32, torch.int64, torch.bool, torch.int8, torch.uint8, torch.float64)
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 _ERRORS = (None, ValueError, IndexError, RuntimeError)
 _ZEROS = [(0,) * count for count in range(11)]
@@ -57,12 +58,14 @@ def join(launches: Iterable[Launch]) -> list[Launch]:
 
 
 def takes(*tensors: Tensor) -> bool:
-    """Whether our kernels can work on these floating-point tensors. They read each last axis as vectors."""
-    plain = all(t.dtype in _DTYPE_NUMBERS and (t.stride(-1) == 1 or t.size(-1) == 1) for t in tensors)
+    """Whether our kernels can work on these tensors of floats or bytes. They read each last axis as vectors."""
+    plain = all(
+        t.dtype in (*_FLOATS, torch.int8, torch.uint8) and (t.stride(-1) == 1 or t.size(-1) == 1) for t in tensors
+    )
     return plain and load() is not None
 
 
-def kernel(name: str, *fields: Tensor | float | tuple[int, ...]) -> Launches:
+def kernel(name: str, *fields: Tensor | float | tuple[int, ...], starts_threads: bool = False) -> Launches:
     """A launch of one of our kernels. `fields` are those of the struct that it takes."""
     block = array.array("q")
     for field in fields:
@@ -75,7 +78,7 @@ def kernel(name: str, *fields: Tensor | float | tuple[int, ...]) -> Launches:
             block.frombytes(struct.pack("d", field))
         else:
             block.extend(field if isinstance(field, tuple) else (field,))
-    return Launches((_kernel_address(name), 1, block.buffer_info()[0]), block)
+    return Launches((_kernel_address(name), starts_threads, 1, block.buffer_info()[0]), block)
 
 
 @functools.cache
@@ -83,15 +86,21 @@ def _kernel_address(name: str) -> int:
     return address(getattr(load(), name))
 
 
+def lanes() -> int:
+    """The float32 values in one of the library's vectors."""
+    library: Any = load()
+    return library.vector_lanes()
+
+
 def address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def call(function: int, words: Sequence[Any]) -> Launches | None:
+def call(function: int, words: Sequence[Any], starts_threads: bool = True) -> Launches | None:
     """A launch of any C function of pointers and integers. None if it is not one, or has too many arguments."""
     if len(words) > MAX_ARGUMENTS or set(map(type, words)) - {int} or load() is None:
         return None
-    return Launches((function, len(words), *words))
+    return Launches((function, starts_threads, len(words), *words))
 
 
 def product(name: str, *operands: Tensor, out: Tensor, beta: float = 1, alpha: float = 1) -> Launch:
@@ -101,9 +110,8 @@ def product(name: str, *operands: Tensor, out: Tensor, beta: float = 1, alpha: f
         return functools.partial(getattr(torch, name), *operands, **factors, out=out)
     *addend, first, second = map(_torch.tensor_handle, operands)
     function = address(_torch.c_product(name))
-    launch = kernel(
-        "product", function, _torch.tensor_handle(out), first, second, sum(addend), float(beta), float(alpha)
-    )
+    fields = function, _torch.tensor_handle(out), first, second, sum(addend), float(beta), float(alpha)
+    launch = kernel("product", *fields, starts_threads=True)
     launch.kept = launch.kept, operands, out
     return launch
 

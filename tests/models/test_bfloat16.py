@@ -84,7 +84,7 @@ def test_a_linear_with_few_rows(rows, monkeypatch):
     def linear(x, weight, bias):
         return F.linear(x, weight, bias)
 
-    rewritten = spy(monkeypatch, pieces, "_call_linears")
+    rewritten = spy(monkeypatch, pieces, "call_kernel")
     replay_is_accurate(linear, [normal(rows, 1536), normal(577, 1536), normal(577)], "PIECEWISE")
     assert rewritten
 

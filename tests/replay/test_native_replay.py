@@ -28,7 +28,7 @@ def kernels_in(launches):
     found, words = [], list(launches.words)
     while words:
         found.append(names.get(words[0]))
-        del words[: 2 + words[1]]
+        del words[: 3 + words[2]]
     return list(filter(None, found))
 
 

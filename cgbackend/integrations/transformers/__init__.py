@@ -11,7 +11,8 @@ it looks.
 | `rehearsal` | `warm_up` |
 | `generation` | one call, from top to bottom |
 | `decode_loop` | a loop for greedy and sampled calls that run no user code |
-| `greedy` | that loop's choice of a token, joined to the step's graph |
+| `choosing` | that loop's choice of a token, as one op |
+| `joined` | that op, joined to the step's graph |
 | `user_code` | whether user code can run between the steps of a call |
 | `enabled` | what a model keeps between calls |
 | `static_cache/` | the steps on the static cache |

@@ -1,7 +1,7 @@
 """A decode loop for greedy and sampled calls in which no user code runs between steps.
 
-It returns what transformers' own loop would. Its inputs stay in place from step to step, a greedy step chooses its
-token inside its graph, and on CUDA the host runs ahead of the device. What it does not know goes to transformers' loop.
+It returns what transformers' own loop would. Its inputs stay in place from step to step, a step chooses its token
+inside its graph, and on CUDA the host runs ahead of the device. What it does not know goes to transformers' loop.
 """
 
 import collections
@@ -12,20 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    EosTokenCriteria,
-    GenerationMixin,
-    MaxLengthCriteria,
-    MinLengthLogitsProcessor,
-    MinNewTokensLengthLogitsProcessor,
-)
+from transformers import EosTokenCriteria, GenerationMixin, MaxLengthCriteria
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from cgbackend.integrations.transformers import greedy, user_code
+from cgbackend.integrations.transformers import choosing, joined, user_code
 from cgbackend.integrations.transformers.static_cache.decoder import StaticDecoder
 from cgbackend.integrations.transformers.static_cache.traced_code import marked
-from cgbackend.kernels.choice import Rows, accept, choose_greedily
+from cgbackend.kernels.choice import Rows, accept
 from cgbackend.traces.calls import Found
 
 RUN_AHEAD = 8
@@ -64,7 +58,7 @@ def decode(
 ) -> Any:
     """generate()'s `custom_generate`."""
     new_tokens = generation_config.max_length - input_ids.shape[1]
-    is_known = _are_all(stopping_criteria, MaxLengthCriteria, EosTokenCriteria)
+    is_known = user_code.are_all(stopping_criteria, MaxLengthCriteria, EosTokenCriteria)
     if not (is_known and new_tokens > 1 and model_kwargs["use_cache"] and input_ids.device == model.device):
         return model._sample(input_ids, logits_processor, stopping_criteria, generation_config, **model_kwargs)
     loop = _Loop(static, input_ids, logits_processor, generation_config, model_kwargs)
@@ -75,12 +69,6 @@ def decode(
     kind = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
     cache = next((loop.model_kwargs[name] for name in ALL_CACHE_NAMES if name in loop.model_kwargs), None)
     return kind(sequences=sequences, **loop.records(), **{CACHE_FIELD: cache})
-
-
-def _are_all(items: Any, *kinds: type) -> bool:
-    """Whether these criteria or processors are all of these classes, as transformers wrote them."""
-    found = set(map(type, items))
-    return found <= set(kinds) and not any(map(user_code.patched_method, {type(items), *found}))
 
 
 class _Loop:
@@ -100,11 +88,14 @@ class _Loop:
             for name in ("scores", "logits")
             if settings.return_dict_in_generate and getattr(settings, f"output_{name}")
         }
-        only_lengths = _are_all(processors, MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor)
-        self.chooses_in_graph = only_lengths and not settings.do_sample and not self.recorded
-        self.too_short = max(map(_shortest_length, processors), default=0) - input_ids.shape[1]
+        self.by_op = None if self.recorded else choosing.settings_of(processors, settings.do_sample, input_ids.device)
+        """The settings, if one of our ops makes the choice. Otherwise the processors run."""
+        self.too_short = choosing.shortest_length(processors) - input_ids.shape[1]
         """How many new tokens may not be an eos token."""
-        self.greedy: greedy.GreedySteps | None = None
+        self.chooser: choosing.Chooser | None = None
+        self.noise_drawn = 0
+        """For how many steps. One that is made again keeps its noise."""
+        self.joined: joined.JoinedSteps | None = None
         self.reports: list[Tensor] = []
         """What `accept` returned for each step."""
 
@@ -116,6 +107,10 @@ class _Loop:
             stop = _LateStopCheck(self.prompt, self.settings.do_sample)
         logits = self._take(self.model._prefill(self.prompt, self.settings, self.model_kwargs))
         self.rows = self._make_rows(self.model_kwargs.get(self.steps.positions_name))
+        if self.by_op is not None:
+            self.chooser = choosing.chooser_for(
+                self.by_op, self.processors, self.prompt, logits.shape[-1], self.rows, self.static.take_memory()
+            )
         reports.append(self._choose(logits))
         del logits
         # Older releases of transformers switch to batched experts here, on any GPU.
@@ -165,12 +160,19 @@ class _Loop:
         return None
 
     def _run(self, step: Found) -> Tensor:
-        if self.greedy is None or self.greedy.traced is not step.traced:
-            is_joined = self.chooses_in_graph and greedy.can_join(step.traced)
-            self.greedy = greedy.GreedySteps(step, self.rows) if is_joined else None
-        if self.greedy is None:
+        if self.joined is None or self.joined.traced is not step.traced:
+            self.joined = None
+            if self.chooser is not None and joined.can_join(step.traced, self.chooser):
+                self.joined = joined.JoinedSteps(step, self.chooser)
+        if self.joined is None:
             return self._choose(self.static.run(step.run, 1).logits)
-        return self.static.run(functools.partial(self.greedy.run, step), 1)
+        self._draw_noise()
+        return self.static.run(functools.partial(self.joined.run, step), 1)
+
+    def _draw_noise(self) -> None:
+        if self.chooser is not None and self.noise_drawn == len(self.reports):
+            self.chooser.draw_noise()
+            self.noise_drawn += 1
 
     def _take(self, outputs: Any, steps: int = 1) -> Any:
         """Bring `model_kwargs` past the steps that ended with these outputs. Returns the logits."""
@@ -211,13 +213,14 @@ class _Loop:
             "too_short": prompt.new_full((), self.too_short, dtype=torch.long),
         }
         for name, value in values.items():
-            if value is not None and self.chooses_in_graph:
+            if value is not None and self.by_op is not None:
                 values[name] = self.static.take_memory().hold(name, value)
         return Rows(**values)
 
     def _choose(self, logits: Tensor) -> Tensor:
-        if self.chooses_in_graph:
-            return choose_greedily(logits[:, -1:].to(self.prompt.device), *self.rows)
+        if self.chooser is not None:
+            self._draw_noise()
+            return self.chooser.op(logits[:, -1:].to(self.prompt.device), *self.chooser.state.values())
         logits = scores = logits[:, -1].to(copy=True, dtype=torch.float32, device=self.prompt.device)
         for processor in self.processors:
             scores = processor(self.input_ids, scores)
@@ -233,13 +236,6 @@ class _Loop:
 
     def records(self) -> dict[str, tuple[Tensor, ...]]:
         return {name: tuple(record[: len(self.reports)]) for name, record in self.recorded.items()}
-
-
-def _shortest_length(processor: Any) -> int:
-    """The length below which this processor forbids an eos token."""
-    if type(processor) is MinNewTokensLengthLogitsProcessor:
-        return processor.prompt_length_to_skip + processor.min_new_tokens
-    return processor.min_length if type(processor) is MinLengthLogitsProcessor else 0
 
 
 class _StopCheck:

@@ -70,6 +70,12 @@ def drop_repeated_hooks(model: Any) -> None:
                 hooks.pop(number, None)
 
 
+def are_all(items: Any, *kinds: type) -> bool:
+    """Whether these criteria or processors are all of these classes, as transformers wrote them."""
+    found = set(map(type, items))
+    return found <= set(kinds) and not any(map(patched_method, {type(items), *found}))
+
+
 def patched_method(kind: type) -> str | None:
     """For a class of transformers' that we stand in for: the name of a method that other code has replaced."""
     for base in (base for base in kind.__mro__ if base.__module__.startswith("transformers.")):

@@ -1,0 +1,75 @@
+"""A call's logits processors as one of our ops, where they are all standard ones."""
+
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from cgbackend.integrations.transformers import user_code
+from cgbackend.integrations.transformers.static_cache.memory import Memory
+from cgbackend.kernels import sampling
+from cgbackend.kernels.choice import Rows, choose_greedily
+from cgbackend.kernels.sampling import Sampling, Settings, choose_by_settings
+
+_SETTING_OF = {
+    transformers.RepetitionPenaltyLogitsProcessor: "penalty",
+    transformers.MinLengthLogitsProcessor: None,
+    transformers.MinNewTokensLengthLogitsProcessor: None,
+    transformers.TemperatureLogitsWarper: "temperature",
+    transformers.TopKLogitsWarper: "top_k",
+    transformers.TopPLogitsWarper: "top_p",
+    transformers.MinPLogitsWarper: "min_p",
+}
+"""In the order in which the op applies them. A processor keeps its setting under the same name."""
+_GREEDY = Settings(temperature=0.0)
+
+
+def settings_of(processors: Any, do_sample: bool, device: torch.device) -> Settings | None:
+    """None if our ops cannot do what these do."""
+    kinds = list(map(type, processors))
+    if not user_code.are_all(processors, *_SETTING_OF) or kinds != [kind for kind in _SETTING_OF if kind in kinds]:
+        return None
+    values = {name: getattr(each, name) for each in processors if (name := _SETTING_OF[type(each)])}
+    settings = Settings(**values) if do_sample else _GREEDY._replace(penalty=values.get("penalty", 1.0))
+    return settings if settings == _GREEDY or sampling.can_choose(settings, device) else None
+
+
+def shortest_length(processors: Any) -> int:
+    """The length below which they forbid an eos token."""
+    lengths = [0]
+    for each in processors:
+        if type(each) is transformers.MinNewTokensLengthLogitsProcessor:
+            lengths.append(each.prompt_length_to_skip + each.min_new_tokens)
+        elif type(each) is transformers.MinLengthLogitsProcessor:
+            lengths.append(each.min_length)
+    return max(lengths)
+
+
+class Chooser(NamedTuple):
+    """`op(logits, *state.values())` chooses each row's token. The state is at fixed addresses."""
+
+    op: Any
+    state: dict[str, Any]
+    is_random: bool = False
+
+    def draw_noise(self) -> None:
+        """Once for each choice, before it."""
+        if self.is_random:
+            sampling.draw_noise(self.state["noise"])
+
+
+def chooser_for(
+    settings: Settings, processors: Any, prompt: Tensor, vocabulary: int, rows: Rows, memory: Memory
+) -> Chooser:
+    if settings == _GREEDY:
+        return Chooser(choose_greedily, rows._asdict())
+    shape, device = (len(prompt), vocabulary), prompt.device
+    seen = memory.take("seen", shape, torch.bool, device).zero_()
+    if settings.penalty != 1:  # the processor itself knows which of the prompt's tokens count
+        torch.ne(processors[0](prompt, prompt.new_ones(shape, dtype=torch.float32)), 1, out=seen)
+    noise = memory.take("noise", shape, sampling.noise_dtype(device), device)
+    values = memory.hold("settings", torch.tensor(settings, dtype=torch.float64, device=device))
+    return Chooser(
+        choose_by_settings, rows._asdict() | Sampling(seen, noise, values)._asdict(), settings.temperature > 0
+    )
