@@ -15,7 +15,7 @@ QUICK := tests/dispatch/test_config.py tests/dispatch/test_modes.py tests/dispat
 	tests/dropin/test_backend.py::test_each_mode tests/test_docs.py::test_links \
 	tests/models/test_enable.py::test_later_calls_replay_the_first_call_s_graph
 
-.PHONY: install demo quick test test-all test-cuda lint bench gpu-check
+.PHONY: install demo quick test test-all test-cuda lint bench bench-all gpu-check
 
 install: $(VENV)/installed
 
@@ -47,9 +47,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p cgbackend -p examples
 
-bench: install
+bench bench-all: install
 	mkdir -p bench/out
-	$(BIN)/python -m pytest -q bench --benchmark-json bench/out/results.json --benchmark-quiet
+	$(BIN)/python -m pytest -q bench $(if $(filter bench,$@),-m 'not slow') --benchmark-json bench/out/results.json --benchmark-quiet
 	$(BIN)/python -m bench.report bench/out/results.json --plot bench/out/speed.svg
 
 # Installs nothing, so that it works on a machine with no network. PARTS=first runs one part, and OUT= names a folder.

@@ -81,7 +81,8 @@ def check_choices(name, chosen, eager, exact, among=1):
     reference models give for the contender's own tokens. Either of two logits may be off, which doubles the margin.
     """
     margin = 2 * LIMIT * (eager.to(exact.dtype) - exact).abs().max() + 1e-4 * exact.std()
-    shortfall = exact.topk(among).values[..., -1] - exact.gather(-1, chosen[..., None])[..., 0]
+    ranks = torch.as_tensor(among, device=chosen.device).expand_as(chosen)[..., None]
+    shortfall = exact.topk(int(ranks.max())).values.gather(-1, ranks - 1) - exact.gather(-1, chosen[..., None])
     assert shortfall.max() <= margin, f"{name} chose a token whose logit is {shortfall.max():.3g} too low"
 
 

@@ -18,8 +18,6 @@ from bench.workloads import (
     tokens,
 )
 from cgbackend import Batch, Config, PerToken, Runner
-from cgbackend.kernels.cpu import native
-from cgbackend.ops import registry
 from tests.precision import in_float64
 
 OURS = ("cgbackend, no rewrites", "cgbackend")
@@ -35,6 +33,7 @@ def against(medians, peer, target):
     return {f"{name} over {peer}": (value, target if name == "cgbackend" else "") for name, value in speedups.items()}
 
 
+@pytest.mark.slow
 def test_decode(benchmark):
     model = smol()
     contenders = {name: static_decode(name, model) for name in ("eager", "inductor", *OURS)}
@@ -50,28 +49,7 @@ def test_decode(benchmark):
     record(benchmark, "SmolLM2 decode, batch 1", medians, ratios, contenders["cgbackend"].step)
 
 
-@pytest.mark.parametrize("rows", [1, 8])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_linears(benchmark, dtype, rows):
-    """Every linear layer of SmolLM2's thirty feed-forward blocks, as a graph replays it and by the library."""
-    weights = [weight.to(dtype) for layer in smol().model.layers for weight in layer.mlp.parameters()]
-    inputs = [torch.randn(rows, weight.shape[1], dtype=dtype) for weight in weights]
-    layers = list(zip(inputs, weights, strict=True))
-    outs = [x.new_empty(rows, len(weight)) for x, weight in layers]
-    bind = registry.OPS["cgbackend::linears"].bind
-    launches = native.join(
-        each for out, (x, w) in zip(outs, layers, strict=True) for each in bind([out], x, [w], [None])
-    )
-    contenders = {
-        "library": Contender(lambda: [torch.nn.functional.linear(x, weight) for x, weight in layers][-1]),
-        "ours": Contender(lambda: native.run(launches) or outs[-1]),
-    }
-    exact = Contender(lambda: inputs[-1].double() @ weights[-1].double().T)
-    medians = take_turns(contenders, rounds=9, warm_ups=1, exact=exact)
-    ratios = {"ours over the library": (medians["library"] / medians["ours"], ">= 1")}
-    record(benchmark, f"Linears, {rows} x {dtype}", medians, ratios)
-
-
+@pytest.mark.slow
 def test_prefill(benchmark):
     model = smol()
     prompts = [tokens(model, 1, length) for length in (9, 23, 41, 77, 130, 201, 290)]
@@ -89,6 +67,7 @@ def test_prefill(benchmark):
     record(benchmark, "SmolLM2 prefill, 7 prompts of 9 to 290", medians, ratios, contenders["cgbackend"].step)
 
 
+@pytest.mark.slow
 def test_thin_model(benchmark):
     model = thin()
     contenders = {name: static_decode(name, model) for name in ("eager", "inductor", *OURS)}
@@ -103,6 +82,7 @@ def test_thin_model(benchmark):
     record(benchmark, "Thin model decode", medians, ratios, contenders["cgbackend"].step)
 
 
+@pytest.mark.slow
 def test_thin_model_on_paged_attention(benchmark):
     paged, tensors = paged_step(thin(), batch=1)
     inductor = compile_as("inductor", call_with, dynamic=False)

@@ -16,8 +16,8 @@ from transformers import (
 )
 
 from bench import peers
+from bench.calls import CAPACITY
 from bench.harness import CUDA, Contender, check_choices, record, take_turns
-from bench.test_generate import CAPACITY
 from bench.workloads import smol, tokens
 from cgbackend.integrations.transformers import enable
 from cgbackend.integrations.transformers.comparison import reduce_overhead, twin
@@ -54,7 +54,7 @@ def test_a_chat_of_four_turns(benchmark):
 
     def chat(model, make_cache=lambda: DynamicCache(config=model.config), **options):
         def call():
-            ids, settings = questions[0, :, :0], peers.settings(16, False) | options | {CACHE_NAME: make_cache()}
+            ids, settings = questions[0, :, :0], peers.settings(16, {}) | options | {CACHE_NAME: make_cache()}
             for question in questions:
                 ids = torch.cat([ids, question], 1)
                 ids = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)

@@ -3,6 +3,8 @@
 from collections import Counter
 from statistics import median
 
+import pytest
+
 import cgbackend
 from bench.harness import Contender, record, seconds, take_turns
 from bench.workloads import paged_step, thin
@@ -12,6 +14,7 @@ from cgbackend.graphs.executor import Executor
 SMALL = {"layers": 3, "sizes": 5, "requests": 8}
 
 
+@pytest.mark.slow
 def test_scaling(benchmark, monkeypatch):
     spent = Counter()
 

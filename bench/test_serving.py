@@ -3,6 +3,7 @@
 import copy
 import statistics
 
+import pytest
 import torch
 
 from bench import peers
@@ -17,6 +18,7 @@ from tests.precision import in_float64
 REQUESTS, TOKENS_IN, TOKENS_OUT = 10, 1024, 128
 
 
+@pytest.mark.slow
 def test_serving(benchmark):
     """The modes take turns step by step, so that a drift in the machine's speed reaches all alike."""
     model, length = qwen_shaped() if CUDA else smol(), TOKENS_IN + TOKENS_OUT
@@ -62,7 +64,7 @@ def test_beside_generate_batch(benchmark):
     engine.runner.capture(progress=False)
     peer = peers.by_generate_batch(model, 12, length)
     calls = {
-        "generate_batch": lambda: peer(prompts, new_tokens, False).tolist(),
+        "generate_batch": lambda: peer(prompts, new_tokens, {}).tolist(),
         "cgbackend": lambda: engine.generate(Request(prompt, new_tokens) for prompt in prompts),
     }
     for name, call in calls.items():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from bench.harness import record, seconds
@@ -41,6 +42,7 @@ def report(benchmark, title, found, peer, targets):
     record(benchmark, title, times, ratios)
 
 
+@pytest.mark.slow
 def test_capturing_full_as_well(benchmark, tmp_path):
     contenders = ("PIECEWISE", "FULL_AND_PIECEWISE")
     targets = {("FULL_AND_PIECEWISE", state): "<= 1.15" for state in ("cold", "warm")}

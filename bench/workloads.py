@@ -24,6 +24,13 @@ def thin(layers=30, device="cpu"):
     return tiny_model(layers=layers, device=device, initializer_range=0.02)
 
 
+def half_billion():
+    """A Llama with Qwen2.5-0.5B's sizes and seeded weights."""
+    sizes = {"vocab_size": 151936, "hidden_size": 896, "intermediate_size": 4864, "tie_word_embeddings": True}
+    heads = {"num_attention_heads": 14, "num_key_value_heads": 2, "head_dim": 64}
+    return tiny_model(layers=24, initializer_range=0.02, **sizes, **heads).bfloat16()
+
+
 def qwen_shaped():
     """Qwen3-0.6B's shapes with seeded weights, for a GPU with no network."""
     sizes = {"vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072, "tie_word_embeddings": True}

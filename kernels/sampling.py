@@ -17,6 +17,7 @@ from cgbackend.ops.registry import define_kernel
 
 RANKED_ON_CUDA = 256
 """A graph cannot size a tensor by a setting, so on CUDA the op always ranks this many tokens."""
+_NO_PROBABILITIES = "probability tensor contains either `inf`, `nan` or element < 0"
 
 
 class Settings(NamedTuple):
@@ -70,29 +71,47 @@ def _exponential(uniform: Tensor) -> Tensor:
     return uniform.neg().log1p_().neg_().float()
 
 
-def _in_pytorch(ranked: int, logits: Tensor, *state: Any) -> Tensor:
-    """`ranked` is at least the settings' top-k, or the whole vocabulary if there is only a top-p."""
+def _scores(logits: Tensor, rows: choice.Rows, seen: Tensor, penalty: Any) -> Tensor:
+    """After the penalty and the minimum length."""
+    scores = logits.float()
+    scores = torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
+    return choice.without_early_eos(scores, rows)
+
+
+def _on_the_host(logits: Tensor, rows: choice.Rows, seen: Tensor, noise: Tensor, settings: Settings) -> Tensor:
+    """For logits [batch, vocabulary]. torch's sort decides which of equal scores top-p keeps, as in eager."""
+    scores = _scores(logits, rows, seen, settings.penalty)
+    if not settings.temperature:
+        return scores.argmax(-1)
+    scores /= settings.temperature
+    if not scores.amax(-1).isfinite().all():
+        raise RuntimeError(_NO_PROBABILITIES)
+    if 0 < settings.top_k < scores.shape[1]:
+        scores.masked_fill_(scores < scores.topk(int(settings.top_k)).values[:, -1:], -torch.inf)
+    if settings.top_p < 1:
+        rising, order = scores.sort()
+        is_dropped = rising.softmax(-1).cumsum(-1) <= 1 - settings.top_p
+        scores.scatter_(1, order[:, :-1], rising.masked_fill_(is_dropped, -torch.inf))
+    weights = (scores - scores.amax(-1, keepdim=True)).exp_()
+    return (weights.masked_fill_(weights < settings.min_p, 0) / _exponential(noise)).argmax(-1)
+
+
+def _on_the_device(logits: Tensor, *state: Any) -> Tensor:
+    """Nothing here reads a value on the host, or sorts the vocabulary."""
     rows, (seen, noise, settings) = choice.Rows(*state[:-3]), state[-3:]
     penalty, temperature, top_k, top_p, min_p = settings.unbind()
-    scores = logits[:, -1].float()
-    scores = torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
-    scores = choice.without_early_eos(scores, rows) / torch.where(temperature > 0, temperature, 1)
-    best = scores.topk(min(ranked, scores.shape[1])).values
-    kth = best.index_select(1, (top_k.long().clamp(max=best.shape[1]) - 1).clamp(min=0).view(1))
+    scores = _scores(logits[:, -1], rows, seen, penalty) / torch.where(temperature > 0, temperature, 1)
+    best = scores.topk(min(RANKED_ON_CUDA, scores.shape[1])).values
+    _torch.assert_on_device(best[:, 0].isfinite().all() | (temperature == 0), _NO_PROBABILITIES)
+    kth = best.index_select(1, (top_k.long().clamp(1, best.shape[1]) - 1).view(1))
     weights = (scores - best[:, :1]).exp().masked_fill((scores < kth) & (top_k > 0), 0)
     is_dropped = _outside_nucleus(scores, weights, best, top_p) | (weights < min_p)
-    ratios = weights.masked_fill(is_dropped, 0) / (noise if noise.is_cuda else _exponential(noise))
-    message = "probability tensor contains either `inf`, `nan` or element < 0"
-    _torch.assert_on_device(best[:, 0].isfinite().all() | (temperature == 0), message)
-    chosen = torch.where(temperature > 0, ratios, scores).argmax(-1)
-    report = choice.accept(rows, chosen)
-    rows.too_short.sub_(1)
-    seen.scatter_(1, chosen[:, None], True)
-    return report
+    chosen = torch.where(temperature > 0, weights.masked_fill(is_dropped, 0) / noise, scores).argmax(-1)
+    return _accept(chosen, rows, seen)
 
 
 def _outside_nucleus(scores: Tensor, weights: Tensor, best: Tensor, top_p: Tensor) -> Tensor:
-    """Of the tokens that tie at its edge the later ones stay, as after a stable sort. Some may not be among `best`."""
+    """Of tokens that tie at its edge the later ones stay, as CUDA's sort is stable. Some may not be in `best`."""
     share = weights.sum(-1, keepdim=True) * top_p
     ranked = (best - best[:, :1]).exp()
     edge = best.gather(1, (ranked[:, :-1].cumsum(-1) < share).sum(-1, keepdim=True))
@@ -101,16 +120,27 @@ def _outside_nucleus(scores: Tensor, weights: Tensor, best: Tensor, top_p: Tenso
     return ((scores < edge) | (is_tied & (ahead >= share) & (ahead > 0))) & (top_p < 1)
 
 
+def _accept(chosen: Tensor, rows: choice.Rows, seen: Tensor) -> Tensor:
+    report = choice.accept(rows, chosen)
+    rows.too_short.sub_(1)
+    seen.scatter_(1, chosen[:, None], True)
+    return report
+
+
 def _bind(report: Tensor, logits: Tensor, *state: Any) -> list[native.Launch]:
-    if fields := choice.native_fields(report, logits, choice.Rows(*state[:-3])):
-        return [native.kernel("choose_by_settings", *fields, *state[-3:], torch.get_num_threads())]
+    rows, (seen, noise, settings), drawn = choice.Rows(*state[:-3]), state[-3:], report[0]
 
-    def in_pytorch() -> None:
-        settings = Settings(*state[-1].tolist())
-        ranked = int(settings.top_k) or (logits.shape[2] if settings.top_p < 1 else 1)
-        report.copy_(_in_pytorch(ranked, logits, *state))
+    def tokens_for(which: Any) -> Tensor:
+        return _on_the_host(logits[which, -1], rows, seen[which], noise[which], Settings(*settings.tolist()))
 
-    return [in_pytorch]
+    def settle_the_undecided() -> None:
+        if undecided := [row for row, token in enumerate(drawn.tolist()) if token < 0]:
+            drawn[undecided] = tokens_for(undecided)
+
+    if fields := choice.native_fields(report, logits, rows):
+        fields += seen, noise, settings, torch.get_num_threads()
+        return [native.kernel("draw_tokens", *fields), settle_the_undecided, native.kernel("accept_drawn", *fields)]
+    return [lambda: report.copy_(_accept(tokens_for(slice(None)), rows, seen))]
 
 
 def _plain(logits: Tensor, *state: Any) -> Tensor:
@@ -122,7 +152,7 @@ def _plain(logits: Tensor, *state: Any) -> Tensor:
 choose_by_settings = define_kernel(
     f"choose_by_settings({choice.ARGUMENTS}, Tensor(e!) seen, Tensor noise, Tensor settings) -> Tensor",
     plain=_plain,
-    cuda=functools.partial(_in_pytorch, RANKED_ON_CUDA),
+    cuda=_on_the_device,
     fake=choice.empty_report,
     bind=_bind,
 )

@@ -54,7 +54,7 @@ def find_linears(nodes: Sequence[fx.Node], device: torch.device) -> list[list[Li
     for node in nodes:
         if roots := {facts(target).root for target in facts(node).writes}:
             joinable = {key: group for key, group in joinable.items() if facts(key[0]).root not in roots}
-        elif layer := _plain(node) or (device.type == "cpu" and _quantised(node, steady, written)):
+        elif layer := (device.type == "cpu" and _quantised(node, steady, written)) or _plain(node):
             key = _rows_of(layer.x), spec_of(layer.weight).dtype, layer.scales is None
             is_ready = not any(each in inside or facts(each).root in written for each in filter(None, layer.parameters))
             if key not in joinable or len(joinable[key]) == MOST_WEIGHTS or not is_ready:
@@ -85,7 +85,7 @@ def call_kernel(tracer: Any, layers: Sequence[Linear]) -> Any:
     return fx.Proxy(tracer.graph.call_function(kernel, (*args, *more)), tracer)
 
 
-def _plain(node: fx.Node) -> Linear | None:
+def _plain(node: Any) -> Linear | None:
     if node.target is not F.linear or node.kwargs or facts(node).scope:
         return None
     layer = Linear(node, *node.args)
@@ -195,7 +195,8 @@ def _scaled(node: Any, dtype: torch.dtype, steady: set[fx.Node]) -> _Widened | N
         if found is None or found.scales or (found.zeros and not is_scale):
             continue
         if (groups := found.groups_of(weight, factor)) and spec_of(factor).dtype in (*KERNEL_DTYPES, torch.int8):
-            return found._replace(groups=groups, **{"scales" if is_scale else "zeros": _stored(factor, steady)})
+            found, stored = found._replace(groups=groups), _stored(factor, steady)
+            return found._replace(scales=stored) if is_scale else found._replace(zeros=stored)
     return None
 
 

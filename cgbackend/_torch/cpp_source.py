@@ -13,7 +13,7 @@ from unittest import mock
 READS = "cgbackend_reads"
 """The name of a string beside each plain kernel, which says for each argument whether the kernel reads it."""
 
-_SIGNATURE = re.compile(r"void\s+\w+\(([^()]*)\)")
+_SIGNATURE = re.compile(r'extern "C" +void +[\w.]+\(([^()]*)\)')
 _THROWS = re.compile(r"_CHECK\(|\bthrow\b")
 _REGION = re.compile(r"#\s*pragma omp parallel\b.*")
 _SHARED_WORK = re.compile(r"#\s*pragma omp (?:parallel for|for|single)\b.*")
@@ -43,15 +43,14 @@ def mending_cpp() -> contextlib.AbstractContextManager[Any]:
     def define_kernel(self: Any, source: str, nodes: Any, kernel_args: Any = None) -> Any:
         source = _carry_errors_out(source).replace(_WHOLE_VECTORS, _WHOLE_BLOCK)
         # Only a template has `kernel_args`. It may count on the number of threads that it was written for.
-        return original(self, source + (_note_on_reads(source) if kernel_args is None else ""), nodes, kernel_args)
+        return original(self, _SIGNATURE.sub(_with_note, source) if kernel_args is None else source, nodes, kernel_args)
 
     return mock.patch.object(CppScheduling, "define_kernel", define_kernel)
 
 
-def _note_on_reads(source: str) -> str:
-    found = _SIGNATURE.search(source)
-    reads = "".join(str(int(" in_" in argument)) for argument in found[1].split(",")) if found else ""
-    return f'\nextern "C" const char {READS}[] = "{reads}";\n'
+def _with_note(signature: re.Match[str]) -> str:
+    reads = "".join(str(int(" in_" in argument)) for argument in signature[1].split(","))
+    return f'extern "C" const char {READS}[] = "{reads}";\n{signature[0]}'
 
 
 def _carry_errors_out(source: str) -> str:

@@ -126,7 +126,7 @@ class _Recorder(Guard):
             self.record(kernel, *args)
 
     def needs_threads(self, kernel: Any, args: Sequence[Any]) -> bool:
-        """One with little to do runs alone. A large tensor from outside that it only writes is a cache, for one slot."""
+        """One with little to do runs alone. Of a tensor from outside that it only writes, it writes a slot."""
         reads = _torch.arguments_read(kernel)
         if reads is None or len(reads) != len(args):
             return True

@@ -1,7 +1,6 @@
 // The choice of each row's next token. kernels/choice.py and kernels/sampling.py have the same in PyTorch.
 #include <cmath>
 #include <functional>
-#include <stdexcept>
 
 #include "team.h"
 #include "vectors.h"
@@ -22,12 +21,13 @@ struct Settings {
   double penalty, temperature, top_k, top_p, min_p;
 };
 
+constexpr int64_t UNDECIDED = -1;
+
 struct Candidate {
   float score, weight;
   int64_t token;
 
-  // As a stable sort leaves them.
-  bool operator<(const Candidate& other) const { return score < other.score || (score == other.score && token < other.token); }
+  bool operator<(const Candidate& other) const { return score < other.score; }
 };
 
 bool is_eos(const View& eos, int64_t token) {
@@ -54,14 +54,14 @@ int64_t best_token(const T* logits, int64_t count, const View* forbidden) {
   return token;
 }
 
-// Makes `chosen` the next input.
-void accept(const Choice& args, const int64_t* chosen) {
+// Makes the tokens in the report's first row the next input.
+void accept(const Choice& args) {
   int64_t rows = args.logits.size[0];
   bool has_ended = true;
   for (int64_t row = 0; row < rows; row++) has_ended &= !*args.unfinished.at<bool>(row);
   for (int64_t row = 0; row < rows; row++) {
     bool& goes_on = *args.unfinished.at<bool>(row);
-    int64_t token = goes_on || has_ended ? chosen[row] : args.pad.integer(0);
+    int64_t token = goes_on || has_ended ? args.report.integer(0, row) : args.pad.integer(0);
     goes_on &= !is_eos(args.eos, token);
     *args.tokens.at<int64_t>(row) = *args.report.at<int64_t>(0, row) = token;
     *args.report.at<int64_t>(1, row) = goes_on;
@@ -120,12 +120,13 @@ Candidate* drop_lowest(Candidate* begin, Candidate* end, double dropped, double 
   return begin;
 }
 
-// torch draws the token with the largest probability over -log(1 - noise). -1 if there are no probabilities.
+// torch draws the token with the largest probability over -log(1 - noise).
+// UNDECIDED if there are no probabilities, or if the answer depends on where torch's sort leaves equal scores.
 int64_t draw(const float* scores, int64_t count, const Settings& settings, const double* noise) {
   int64_t token = best_token(scores, count, nullptr);
   if (settings.temperature == 0) return token;
   float peak = scores[token];
-  if (!std::isfinite(peak)) return -1;
+  if (!std::isfinite(peak)) return UNDECIDED;
   float lowest = 0 < settings.top_k && settings.top_k < count ? kth_largest(scores, count, settings.top_k) : -INFINITY;
   // All the weights below the second of these have less than top-p's share together.
   float least = std::max({settings.min_p, (1 - settings.top_p) / count, 1e-37});
@@ -140,38 +141,46 @@ int64_t draw(const float* scores, int64_t count, const Settings& settings, const
     for (int lane = 0; lane < LANES; lane++)
       if (weights[lane] >= least) total += weights[lane], *end++ = {some[lane], weights[lane], first + lane};
   }
+  float edge = -INFINITY;  // the lowest score that stays
+  bool is_tie_split = false;
   if (settings.top_p < 1) {
     std::iter_swap(std::max_element(begin, end), end - 1);  // the best always stays
-    begin = drop_lowest(begin, end - 1, dropped, total + dropped, 1 - settings.top_p);
+    Candidate* kept = drop_lowest(begin, end - 1, dropped, total + dropped, 1 - settings.top_p);
+    edge = std::min_element(kept, end)->score;
+    is_tie_split = kept > begin && std::max_element(begin, kept)->score == edge;
   }
   float best = 0;
   for (; begin < end; begin++) {
     double uniform = noise[begin->token];
-    if (begin->weight <= best * uniform) continue;  // the logarithm is at least that
+    if (begin->score < edge || begin->weight <= best * uniform) continue;  // the logarithm is at least that
     if (float ratio = begin->weight / float(-std::log1p(-uniform)); ratio > best) best = ratio, token = begin->token;
   }
-  return token;
+  return is_tie_split && scores[token] == edge ? UNDECIDED : token;
 }
 
 }  // namespace
 
 extern "C" void choose_greedily(const Choice* args) {
   const View& logits = args->logits;
-  int64_t* chosen = scratch<int64_t, Choice>(logits.size[0]);
   const View* forbidden = args->too_short.integer(0) > 0 ? &args->eos : nullptr;
   with_type(logits.dtype, [&](auto type) {
-    for (int64_t row = 0; row < logits.size[0]; row++) chosen[row] = best_token(logits.at<decltype(type)>(row), logits.size[1], forbidden);
+    for (int64_t row = 0; row < logits.size[0]; row++)
+      *args->report.at<int64_t>(0, row) = best_token(logits.at<decltype(type)>(row), logits.size[1], forbidden);
   });
-  accept(*args, chosen);
+  accept(*args);
 }
 
-extern "C" void choose_by_settings(const ChoiceBySettings* args) {
-  int64_t rows = args->choice.logits.size[0], count = args->choice.logits.size[1], *chosen = scratch<int64_t, Choice>(rows);
+// It only fills the report's first row.
+extern "C" void draw_tokens(const ChoiceBySettings* args) {
+  int64_t rows = args->choice.logits.size[0], count = args->choice.logits.size[1];
   Settings settings = read_as<Settings>(args->settings.data);
   for_each_task(threads_for(rows * count, args->threads), rows, [&](int64_t row) {
-    chosen[row] = draw(scores_of(*args, settings, row), count, settings, args->noise.at<double>(row));
+    *args->choice.report.at<int64_t>(0, row) = draw(scores_of(*args, settings, row), count, settings, args->noise.at<double>(row));
   });
-  if (std::count(chosen, chosen + rows, -1)) throw std::runtime_error("probability tensor contains either `inf`, `nan` or element < 0");
-  for (int64_t row = 0; row < rows; row++) *args->seen.at<bool>(row, chosen[row]) = true;
-  accept(args->choice, chosen);
+}
+
+extern "C" void accept_drawn(const ChoiceBySettings* args) {
+  const View& report = args->choice.report;
+  for (int64_t row = 0; row < report.size[1]; row++) *args->seen.at<bool>(row, report.integer(0, row)) = true;
+  accept(args->choice);
 }

@@ -3,10 +3,12 @@
 import ctypes
 import functools
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from cgbackend.background import worker
 from cgbackend.kernels import linears as linears_module
@@ -14,8 +16,9 @@ from cgbackend.kernels.cpu import library, native
 from cgbackend.kernels.decode import decode_attention, mask_extent
 from cgbackend.kernels.linears import linears
 from cgbackend.kernels.paged import paged_attention, write_kv
-from tests.kernels import test_decode, test_linears, test_paged
+from tests.kernels import test_decode, test_linears, test_paged, test_quantised, test_sampling
 from tests.kernels.reference import Step, normal
+from tests.precision import assert_as_accurate
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NARROWER = {"avx2": ["-mno-avx512f"], "four lanes": ["-mno-avx"]} if platform.machine() == "x86_64" else {}
@@ -46,10 +49,14 @@ def test_every_form_gives_the_same_values(form, tmp_path, monkeypatch, threads):
         other = built_with(NARROWER[form], tmp_path, monkeypatch) if form in NARROWER else None
         monkeypatch.setattr(native, "load", lambda: other)
         monkeypatch.setattr(native, "_kernel_address", functools.cache(native._kernel_address.__wrapped__))
+    monkeypatch.setattr(linears_module, "most_rows", lambda dtype: 1000)
     threads(3)
+    test_sampling.check("cpu", 150)
     for dtype in DTYPES:
-        for rows in (1, 7, 70):
+        for rows in (1, 7, 70, 401):
             test_linears.check("cpu", rows, 301, (130, 33, 2), dtype, biased=(1,), spare_columns=1)
+            for weights in test_quantised.FORMS:
+                test_quantised.check(weights, rows, dtype)
         test_decode.check("cpu", test_decode.spans(300, (0, 270), (66, 70), (0, 0)), sizes=(90, 21), dtype=dtype)
         for name in ("verification", "split decode", "filler", "odd blocks", "split window"):
             step = replace(test_paged.STEPS[name], dtype=dtype)
@@ -67,6 +74,56 @@ def test_a_row_s_result_depends_neither_on_other_rows_nor_on_threads(dtype, thre
     alone = torch.cat([linears(row[None], [weight], [None])[0] for row in x])
     threads(3)
     assert torch.equal(linears(x, [weight], [None])[0], alone)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_half_precision_is_as_accurate_as_eager(dtype, threads, monkeypatch):
+    """The attention has so few heads that its keys are split among the threads, and one part is all masked."""
+    monkeypatch.setattr(linears_module, "most_rows", lambda dtype: 1000)
+    threads(3)
+    for rows in (3, 53):
+        x, weight = normal(rows, 1027, dtype=dtype), normal(131, 1027, dtype=dtype, seed=1)
+        assert_as_accurate("linears", *linears(x, [weight], [None]), x @ weight.T, x.double() @ weight.double().T)
+    q, k, v = (
+        normal(1, heads, keys, 72, dtype=dtype, seed=i) for i, (heads, keys) in enumerate([(11, 1), *[(1, 1999)] * 2])
+    )
+    mask = (torch.arange(1999) >= 700).view(1, 1, 1, -1)
+    eager, exact = (sdpa(q.to(each), k.to(each), v.to(each), mask, enable_gqa=True) for each in (dtype, torch.float64))
+    assert_as_accurate("attention", decode_attention(q, k, v, mask, mask_extent(mask), None), eager, exact)
+    assert not decode_attention(q, k, v, mask & False, mask_extent(mask), None).any()
+    v[0, 0, 1500] = torch.nan
+    assert decode_attention(q, k, v, mask, mask_extent(mask), None).isnan().all()
+
+
+def test_one_team_serves_a_run_of_kernels_in_several_threads_at_once(threads):
+    """Each product reads the last one's result, so a task that is lost, repeated or late would show."""
+    turn = torch.eye(256).roll(1, 0)
+
+    def run(rows):
+        torch.set_num_threads(3)
+        x, y = normal(rows, 256), torch.empty(rows, 256)
+        wanted = x.roll(2 * 50 * 3, 1)
+        pair = [linears_module.launch(a, [(b, turn, None, None, None)]) for a, b in ((x, y), (y, x))]
+        (launches,) = native.join(pair * 50)
+        for _ in range(3):
+            launches()
+        return torch.equal(x, wanted)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(run, (1, 5, 40), timeout=120))
+
+
+def test_an_error_inside_a_team_reaches_the_caller(threads):
+    threads(2)
+    x, weight, out, cache = normal(1, 256), normal(256, 256), torch.empty(1, 256), torch.zeros(1, 4, 1, 8)
+    product = linears_module.launch(x, [(out, weight, None, None, None)])
+    slots = torch.tensor([4])
+    bad = native.kernel("write_kv", cache[0, :1], cache[0, :1], cache, cache, slots)
+    with pytest.raises(ValueError, match="slots holds 4"):
+        native.run(native.join([product, product, bad]))
+    out.zero_()
+    native.run(native.join([product, product]))
+    torch.testing.assert_close(out, x @ weight.T, atol=1e-4, rtol=1e-4)
 
 
 def test_the_library_s_product_takes_over_for_many_rows(monkeypatch):

@@ -7,6 +7,8 @@ import pytest
 import torch
 from transformers import GenerationMixin, StoppingCriteria
 
+import cgbackend
+from cgbackend.integrations.transformers import decode_loop
 from cgbackend.integrations.transformers.static_cache import exchange
 from cgbackend.traces.calls import TracedCalls
 from tests.helpers import counting
@@ -60,6 +62,41 @@ def test_our_loop_equals_eager(device, stock_loops):
             result, steps = generate_unwatched(model, plain, inputs, max_new_tokens=12, **settings)
         assert steps == {"PIECEWISE": 1, "FULL": result.sequences.shape[1] - 7}, settings
     assert not stock_loops
+
+
+def test_sampling_is_inside_the_step_and_its_settings_change_freely(device, stock_loops, monkeypatch):
+    model, plain = twins(device)
+    inputs = prompts(6, batch=3, padding=2, device=device)
+    generate_unwatched(model, plain, inputs, do_sample=True)
+    generate_unwatched(model, plain, inputs, do_sample=True)
+    before, outside = cgbackend.stats(), []
+    choose = decode_loop._Loop._choose
+    monkeypatch.setattr(decode_loop._Loop, "_choose", lambda loop, logits: outside.append(1) or choose(loop, logits))
+    eos = ending_tokens(plain, inputs, (1, 3, 5), do_sample=True, top_k=3)
+    for settings in (
+        {"top_k": 3, "eos_token_id": eos},
+        {"top_k": 3, "eos_token_id": eos, "min_new_tokens": 4},
+        {"top_k": 0, "temperature": 0.2},
+        {"top_k": 200, "top_p": 0.8, "temperature": 0.7, "repetition_penalty": 1.7},
+        {"min_p": 0.4, "repetition_penalty": 0.1},
+        {"do_sample": False, "repetition_penalty": 0.1},
+        *([{"top_k": 0, "top_p": 0.3}, {"top_k": 10**6}] if device.type == "cpu" else []),
+    ):
+        outside.clear()
+        result, steps = generate_unwatched(model, plain, inputs, max_new_tokens=12, **{"do_sample": True} | settings)
+        assert steps == {"PIECEWISE": 1, "FULL": result.sequences.shape[1] - 7}, settings
+        assert len(outside) == 1, settings  # the prompt's token
+    assert (cgbackend.stats().traces, cgbackend.stats().captures) == (before.traces, before.captures)
+    for settings in ({"typical_p": 0.5}, {"top_k": 0, "top_p": 0.3}, {"suppress_tokens": [5]}):
+        assert generate_unwatched(model, plain, inputs, do_sample=True, **settings)[1]["FULL"] >= 4
+    assert not stock_loops
+
+
+def test_a_model_that_draws_numbers_itself_draws_them_before_the_token(device):
+    model, plain = twins(device)
+    for twin in (model, plain):
+        twin.model.norm.register_forward_hook(lambda module, args, out: out + torch.rand_like(out))
+    assert generate_unwatched(model, plain, prompts(6, 2, device=device), do_sample=True)[1]["FULL"] == 4
 
 
 @pytest.mark.slow

@@ -86,3 +86,11 @@ def test_without_memory_for_copies_the_cache_takes_the_static_memory(device, mon
     before = cache_of(first).layers[1].keys.clone()
     assert generate_unwatched(model, plain, prompts(5, 2, 1, device))[1]["FULL"] == 4
     assert torch.equal(cache_of(first).layers[1].keys, before)
+
+
+@pytest.mark.parametrize("after", [False, True])
+def test_a_sampled_step_that_is_made_again_draws_the_same_token(after, device, monkeypatch):
+    model, plain = twins(device, layers=2)
+    fail_once(monkeypatch, Executor, "run", 3, after)
+    generate_unwatched(model, plain, prompts(5, 2, 1, device), do_sample=True, repetition_penalty=5.0)
+    assert Reason.NO_ROOM_FOR_CACHE in cgbackend.stats().reasons

@@ -6,6 +6,7 @@ import torch
 from cgbackend.integrations.transformers import enable
 from tests.helpers import compiled, counting, tiny_model
 from tests.models.compare import generate_both, prompts
+from tests.passes.test_rewrites import steps_of_latest_graph
 
 quantization = pytest.importorskip("torchao.quantization")
 
@@ -17,13 +18,32 @@ def quantised_twins(method, device):
     return twins
 
 
+def packed_int4():
+    from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
+
+    return PrototypeInt4WeightOnlyConfig(group_size=32)
+
+
+WEIGHTS = {
+    "int8": lambda: quantization.Int8WeightOnlyConfig(),
+    "int4 in int8": lambda: quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(32)),
+    "packed int4": packed_int4,
+}
+
+
 @pytest.mark.inductor
-def test_int8_weights(device):
-    model, plain = quantised_twins(quantization.Int8WeightOnlyConfig(), device)
+@pytest.mark.parametrize("form", WEIGHTS)
+def test_quantised_weights(form, device):
+    if device.type == "cuda" and form == "packed int4":
+        pytest.skip("that form is for the CPU")
+    model, plain = quantised_twins(WEIGHTS[form](), device)
     enable(model)
     inputs = prompts(5, batch=2, padding=2, device=device)
     assert generate_both(model, plain, inputs).decode == {"NONE": 1, "FULL": 4}
     assert generate_both(model, plain, inputs).modes == ["PIECEWISE", *["FULL"] * 5]
+    if device.type == "cpu":  # q, k and v; attention's output; gate and up; down; the head
+        groups = [group for stage in steps_of_latest_graph() for group in stage.code.piece.linears]
+        assert list(map(len, groups)) == [3, 1, 2, 1, 1] and all(group[0].is_quantised for group in groups)
 
 
 def test_int8_weights_and_activations(device):

@@ -21,6 +21,7 @@ from cgbackend.passes.padding import Rows
 from cgbackend.passes.probe import probe
 from cgbackend.passes.shapes import plain
 from cgbackend.program.rows import cut
+from tests.kernels.test_quantised import packed_int4
 
 FILLER_ROWS = 3
 UNDEFINED = [{"aten::empty"}, {"aten::empty_like"}, {"aten::new_empty"}]
@@ -175,6 +176,8 @@ def table_cases():
         (torch.addmm, r(5), x, r(4, 5)),
         (torch.baddbmm, r(3, 1), r(2, 3, 4), r(2, 4, 5)),
         (F.linear, x, r(5, 4), r(5)),
+        (torch._weight_int8pack_mm, r(3, 16), below(5, 8, 16).to(torch.int8), r(8)),
+        (lambda t, w, s: torch._weight_int4pack_mm_for_cpu(t, w, 32, s), r(3, 64), *packed_int4(r(16, 64))[:2]),
         (F.embedding, index, r(4, 5)),
         (lambda t, i: t[:, i], r(5, 4), index),
         (lambda t, i: t[i, :, i], r(4, 5, 6), index),

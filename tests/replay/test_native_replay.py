@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from cgbackend import Config, write_kv
+from cgbackend.engines.cpu import CPUEngine
 from cgbackend.graphs.full import Full
 from cgbackend.graphs.store import Entry, live_entries
 from cgbackend.integrations.paged import PagedModel
@@ -77,6 +78,32 @@ def test_every_route_replays_the_same_kernels_in_one_call(route, attention, monk
     ((launches,),) = graphs
     # q, k and v; attention; its output; gate and up; down; the head
     assert kernels_in(launches) == ["linears", attention, "linears", "linears", "linears", "linears"]
+
+
+def test_only_large_work_ends_a_team_of_threads(monkeypatch):
+    """Both functions write one slot of a large cache, and one reads all of it."""
+    flags, call = [], native.call
+    monkeypatch.setattr(
+        native, "call", lambda f, words, starts_threads: flags.append(starts_threads) or call(f, words, starts_threads)
+    )
+    monkeypatch.setattr(CPUEngine, "poison", False)
+
+    def step(x, weight, cache, slot):
+        cache.index_copy_(0, slot, x.sin())
+        return torch.nn.functional.linear(x.cos(), weight).tanh() * cache.amax(0)
+
+    def write(x, weight, cache, slot):
+        cache.index_copy_(0, slot, x.sin())
+        return torch.nn.functional.linear(x.cos(), weight).tanh()
+
+    args = torch.randn(1, 64), torch.randn(64, 64), torch.zeros(4096, 64), torch.tensor([3])
+    for function, is_large in ((write, False), (step, True)):
+        flags.clear()
+        fast = compiled(function, compiler="inductor", cudagraph_mode="FULL")
+        with counting() as steps:
+            for _ in range(3):
+                assert_close(fast(*args), function(*args))
+        assert steps["FULL"] == 2 and flags and any(flags) == is_large
 
 
 def lookup(table, weight, bias, index):

@@ -51,25 +51,31 @@ class Chooser(NamedTuple):
 
     op: Any
     state: dict[str, Any]
-    is_random: bool = False
+    settings: Settings
+
+    @property
+    def is_random(self) -> bool:
+        return self.settings.temperature > 0
 
     def draw_noise(self) -> None:
         """Once for each choice, before it."""
         if self.is_random:
             sampling.draw_noise(self.state["noise"])
 
+    def recount(self, processors: Any, prompt: Tensor, new_tokens: list[Tensor]) -> None:
+        """Find the tokens that have the penalty. The processor itself knows which of the prompt's count."""
+        if self.settings.penalty != 1:
+            seen, ids = self.state["seen"], torch.cat([prompt, *(each[:, None] for each in new_tokens)], 1)
+            torch.ne(processors[0](ids, torch.ones_like(seen, dtype=torch.float32)), 1, out=seen)
 
-def chooser_for(
-    settings: Settings, processors: Any, prompt: Tensor, vocabulary: int, rows: Rows, memory: Memory
-) -> Chooser:
+
+def chooser_for(settings: Settings, vocabulary: int, rows: Rows, memory: Memory) -> Chooser:
     if settings == _GREEDY:
-        return Chooser(choose_greedily, rows._asdict())
-    shape, device = (len(prompt), vocabulary), prompt.device
-    seen = memory.take("seen", shape, torch.bool, device).zero_()
-    if settings.penalty != 1:  # the processor itself knows which of the prompt's tokens count
-        torch.ne(processors[0](prompt, prompt.new_ones(shape, dtype=torch.float32)), 1, out=seen)
-    noise = memory.take("noise", shape, sampling.noise_dtype(device), device)
-    values = memory.hold("settings", torch.tensor(settings, dtype=torch.float64, device=device))
-    return Chooser(
-        choose_by_settings, rows._asdict() | Sampling(seen, noise, values)._asdict(), settings.temperature > 0
+        return Chooser(choose_greedily, rows._asdict(), settings)
+    shape, device = (len(rows.tokens), vocabulary), rows.tokens.device
+    more = Sampling(
+        seen=memory.take("seen", shape, torch.bool, device).zero_(),
+        noise=memory.take("noise", shape, sampling.noise_dtype(device), device),
+        settings=memory.hold("settings", torch.tensor(settings, dtype=torch.float64, device=device)),
     )
+    return Chooser(choose_by_settings, rows._asdict() | more._asdict(), settings)

@@ -108,9 +108,8 @@ class _Loop:
         logits = self._take(self.model._prefill(self.prompt, self.settings, self.model_kwargs))
         self.rows = self._make_rows(self.model_kwargs.get(self.steps.positions_name))
         if self.by_op is not None:
-            self.chooser = choosing.chooser_for(
-                self.by_op, self.processors, self.prompt, logits.shape[-1], self.rows, self.static.take_memory()
-            )
+            self.chooser = choosing.chooser_for(self.by_op, logits.shape[-1], self.rows, self.static.take_memory())
+            self.chooser.recount(self.processors, self.prompt, [])
         reports.append(self._choose(logits))
         del logits
         # Older releases of transformers switch to batched experts here, on any GPU.
@@ -157,6 +156,8 @@ class _Loop:
         rows.tokens.copy_(last[0, :, None])
         rows.unfinished.copy_(last[1])
         rows.too_short.fill_(self.too_short - len(self.reports))
+        if self.chooser is not None:
+            self.chooser.recount(self.processors, self.prompt, [report[0] for report in self.reports])
         return None
 
     def _run(self, step: Found) -> Tensor:

@@ -1,0 +1,43 @@
+"""The C++ linear kernel beside the ops that it replaces, on the weights of SmolLM2's feed-forward blocks."""
+
+import pytest
+import torch
+
+from bench.harness import Contender, record, take_turns
+from bench.workloads import smol
+from cgbackend.kernels import linears, quantised
+from cgbackend.kernels.cpu import native
+from tests.kernels.test_quantised import FORMS
+
+FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+@pytest.mark.parametrize("form", [*FLOATS, "int8", "int8 in groups", "packed int4"])
+def test_linears(benchmark, form):
+    """With a few rows it is all thirty blocks, so that the weights come from memory."""
+    dtype = FLOATS.get(form, torch.bfloat16)
+    weights = [weight.to(dtype) for layer in smol().model.layers for weight in layer.mlp.parameters()]
+    stored = [(weight, None, None, weight.double()) if form in FLOATS else FORMS[form](weight) for weight in weights]
+    medians, ratios = {}, {}
+    for rows in (rows for rows in (1, 8, 64, 512) if rows <= linears.most_rows(dtype)):
+        found = time_both(stored[: 90 if rows <= 8 else 192 // rows + 3], rows, dtype)
+        medians |= {f"{name}, {rows} rows": took for name, took in found.items()}
+        ratios[f"{rows} rows, ours over the library"] = found["library"] / found["ours"], ">= 1"
+    record(benchmark, f"Linears, {form}", medians, ratios)
+
+
+def time_both(stored, rows, dtype):
+    inputs = [torch.randn(rows, exact.shape[1], dtype=dtype) for *_, exact in stored]
+    outs, launches = [torch.empty(rows, len(exact), dtype=dtype) for *_, exact in stored], []
+    layers = [(x, weight, None, scales, zeros) for x, (weight, scales, zeros, _) in zip(inputs, stored, strict=True)]
+    for out, (x, weight, *more) in zip(outs, layers, strict=True):
+        if weight.is_floating_point():
+            launches += linears._bind([out], x, [weight], [None])
+        else:
+            launches += quantised._bind([out], x, [weight], *([each] for each in more))
+    (launch,) = native.join(launches)
+    contenders = {
+        "library": Contender(lambda: [quantised._in_pytorch(*layer) for layer in layers][-1]),
+        "ours": Contender(lambda: launch() or outs[-1]),
+    }
+    return take_turns(contenders, rounds=5, warm_ups=1, exact=Contender(lambda: inputs[-1].double() @ stored[-1][3].T))
