@@ -3,6 +3,7 @@
 import copy
 import functools
 import statistics
+import time
 
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
@@ -20,6 +21,7 @@ def medians_of(calls, rounds=ROUNDS):
     for _ in range(rounds):
         for name, call in calls.items():
             if sum(times[name]) < SECONDS_EACH:
+                time.sleep(0.1)  # a runtime's threads go on spinning for a while after its call
                 times[name].append(seconds(lambda name=name, call=call: results.setdefault(name, call())))
     return {name: statistics.median(each) for name, each in times.items()}, results
 

@@ -7,6 +7,12 @@ import cgbackend
 from tests.helpers import prepare_at_once
 
 
+@pytest.fixture
+def shared_folder(fresh_start, monkeypatch, tmp_path_factory):
+    """For benchmarks of warm calls, which need not each trace the same model."""
+    monkeypatch.setenv("CGBACKEND_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "shared"))
+
+
 @pytest.fixture(autouse=True)
 def fresh_start(monkeypatch):
     """In this process, benchmarks time the final code. Those of the first run start processes of their own."""

@@ -18,7 +18,7 @@ from cgbackend.integrations.transformers.comparison import twin
 from tests.helpers import counting
 from tests.models.compare import CACHE_NAME
 
-pytestmark = pytest.mark.skipif(CUDA, reason="a benchmark of the CPU")
+pytestmark = [pytest.mark.skipif(CUDA, reason="a benchmark of the CPU"), pytest.mark.usefixtures("shared_folder")]
 LONG = 2000
 
 

@@ -10,6 +10,7 @@ from bench.harness import CUDA, record
 from bench.workloads import half_billion, qwen_shaped, read_weights, smol, thin, tokens
 from tests.helpers import counting
 
+pytestmark = pytest.mark.usefixtures("shared_folder")
 KINDS = {"greedy": (NEW_TOKENS, {}), "sampled": (NEW_TOKENS, peers.TOP_K), "first token": (1, {})}
 FLOOR, NUCLEUS = "reading the weights once a token", "cgbackend with top-p and a penalty"
 

@@ -12,7 +12,7 @@ from bench.harness import CUDA, record
 from bench.workloads import smol, tokens
 from tests.helpers import counting
 
-pytestmark = pytest.mark.skipif(CUDA, reason="a benchmark of the CPU")
+pytestmark = [pytest.mark.skipif(CUDA, reason="a benchmark of the CPU"), pytest.mark.usefixtures("shared_folder")]
 quantization = pytest.importorskip("torchao.quantization")
 PLAIN = "cgbackend, not quantised"
 

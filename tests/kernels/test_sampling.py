@@ -51,7 +51,7 @@ def check(device, cases):
             assert torch.device(device).type == "cuda"
             continue
         torch.manual_seed(case)
-        vocabulary, too_short, fineness = pick([5, 16, 1003]), pick([0, 1]), pick([0.5, 4, 1000])
+        vocabulary, too_short, fineness = pick([35, 48, 1003]), pick([0, 1]), pick([0.5, 4, 1000])
         logits = (torch.randn(6, 2, vocabulary) * pick([0.7, 3]) * fineness).round() / fineness
         logits[0, :, :2] = -torch.inf
         logits = logits.to(device, pick([torch.float32, torch.bfloat16, torch.float16]))

@@ -120,6 +120,12 @@ Stack compute(const OperatorHandle& op, Stack stack, const RandomState& random) 
     stack[0] = stack[0].toTensor().to(c10::kDouble);
   }
 
+  // CUDA's sort is stable for more than 32 elements, asked or not. Top-p sampling shows that among equal logits.
+  if (auto stable = op.schema().argumentIndexWithName("stable"); stable && name == "aten::sort") {
+    Tensor values = stack[0].toTensor();
+    if (values.dim() && values.size(argument(op, stack, "dim").toInt()) > 32) stack[*stable] = true;
+  }
+
   if (random) stack[*op.schema().argumentIndexWithName("generator")] = generator_for(*random);
   op.callBoxed(&stack);
   return stack;
