@@ -12,7 +12,7 @@ from tests.kernels.test_quantised import FORMS
 FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-@pytest.mark.parametrize("form", [*FLOATS, "int8", "int8 in groups", "packed int4"])
+@pytest.mark.parametrize("form", [*FLOATS, *FORMS])
 def test_linears(benchmark, form):
     """With a few rows it is all thirty blocks, so that the weights come from memory."""
     dtype = FLOATS.get(form, torch.bfloat16)
@@ -26,6 +26,12 @@ def test_linears(benchmark, form):
     record(benchmark, f"Linears, {form}", medians, ratios)
 
 
+def replaced(x, weight, bias, scales, zeros):
+    if scales is not None and scales.ndim == 1:
+        return torch._weight_int8pack_mm(x, weight, scales.to(x.dtype))
+    return quantised._in_pytorch(x, weight, bias, scales, zeros)
+
+
 def time_both(stored, rows, dtype):
     inputs = [torch.randn(rows, exact.shape[1], dtype=dtype) for *_, exact in stored]
     outs, launches = [torch.empty(rows, len(exact), dtype=dtype) for *_, exact in stored], []
@@ -37,7 +43,7 @@ def time_both(stored, rows, dtype):
             launches += quantised._bind([out], x, [weight], *([each] for each in more))
     (launch,) = native.join(launches)
     contenders = {
-        "library": Contender(lambda: [quantised._in_pytorch(*layer) for layer in layers][-1]),
+        "library": Contender(lambda: [replaced(*layer) for layer in layers][-1]),
         "ours": Contender(lambda: launch() or outs[-1]),
     }
     return take_turns(contenders, rounds=5, warm_ups=1, exact=Contender(lambda: inputs[-1].double() @ stored[-1][3].T))

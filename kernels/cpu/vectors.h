@@ -67,7 +67,7 @@ constexpr int64_t blocks(int64_t count, int64_t size) { return (count + size - 1
 
 // This thread's memory for one purpose, aligned for vectors. It only grows, so a replay allocates nothing.
 template <class T, class Purpose>
-T* scratch(int64_t count) {
+static T* scratch(int64_t count) {
   thread_local std::vector<Floats> memory;
   if (memory.size() * sizeof(Floats) < count * sizeof(T)) memory = std::vector<Floats>(blocks(count * sizeof(T), sizeof(Floats)));
   return reinterpret_cast<T*>(memory.data());

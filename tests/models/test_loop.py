@@ -124,6 +124,8 @@ def test_our_loop_grows_the_cache_and_takes_embeddings(device, stock_loops, monk
     assert generate_unwatched(model, plain, inputs, max_new_tokens=40)[1] == {"NONE": 4, "FULL": 36}
     inputs["inputs_embeds"] = plain.get_input_embeddings()(inputs.pop("input_ids"))
     assert generate_unwatched(model, plain, inputs, max_new_tokens=20)[1]["FULL"] >= 17
+    with pytest.warns(UserWarning, match="repetition_penalty"):
+        assert generate_unwatched(model, plain, inputs, repetition_penalty=0.05)[1]["FULL"] >= 4
     assert not stock_loops
 
 

@@ -85,6 +85,21 @@ def test_each_kind_of_search_stays_covered():
         serve(model, plain, itertools.product((1, 2), (1, 2, 7), (0, 1), [3]), **settings)
 
 
+def test_the_default_warm_up_covers_sampling():
+    model, plain = enabled_twins()
+    warm_up(model, max_batch_size=2, max_length=12, do_sample=False, temperature=0.0)
+    serve(model, plain, itertools.product((1, 2), (1, 7), (0, 1), [3]), do_sample=True, top_p=0.9)
+
+
+@pytest.mark.inductor
+def test_a_sampled_example_prepares_for_a_call_that_chooses_outside_the_graph():
+    model, plain = enabled_twins(compiler="inductor")
+    inputs = prompts(5)
+    with cgbackend.warming_up():
+        model.generate(**inputs, max_new_tokens=4, do_sample=True)
+    assert generate_unwatched(model, plain, inputs, do_sample=True, output_scores=True)[1]["FULL"] == 5
+
+
 def test_a_sliding_window():
     model, plain = enabled_twins(family="mistral", changes={"sliding_window": 8})
     warm_up(model, max_batch_size=2, max_length=100)

@@ -25,14 +25,17 @@ _SETTING_OF = {
 _GREEDY = Settings(temperature=0.0)
 
 
-def settings_of(processors: Any, do_sample: bool, device: torch.device) -> Settings | None:
+def settings_of(processors: Any, do_sample: bool, prompt: Tensor) -> Settings | None:
     """None if our ops cannot do what these do."""
     kinds = list(map(type, processors))
     if not user_code.are_all(processors, *_SETTING_OF) or kinds != [kind for kind in _SETTING_OF if kind in kinds]:
         return None
+    ignored = getattr(processors[0], "prompt_ignore_length", None) if processors else None
+    if ignored is not None and torch.as_tensor(ignored).max() > prompt.shape[1]:
+        return None  # after padded embeddings, the penalty leaves out some new tokens too
     values = {name: getattr(each, name) for each in processors if (name := _SETTING_OF[type(each)])}
     settings = Settings(**values) if do_sample else _GREEDY._replace(penalty=values.get("penalty", 1.0))
-    return settings if settings == _GREEDY or sampling.can_choose(settings, device) else None
+    return settings if settings == _GREEDY or sampling.can_choose(settings, prompt.device) else None
 
 
 def shortest_length(processors: Any) -> int:

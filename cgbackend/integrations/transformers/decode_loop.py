@@ -88,7 +88,7 @@ class _Loop:
             for name in ("scores", "logits")
             if settings.return_dict_in_generate and getattr(settings, f"output_{name}")
         }
-        self.by_op = None if self.recorded else choosing.settings_of(processors, settings.do_sample, input_ids.device)
+        self.by_op = None if self.recorded else choosing.settings_of(processors, settings.do_sample, input_ids)
         """The settings, if one of our ops makes the choice. Otherwise the processors run."""
         self.too_short = choosing.shortest_length(processors) - input_ids.shape[1]
         """How many new tokens may not be an eos token."""

@@ -173,7 +173,7 @@ class _Rehearsal:
         # Any stopping criterion of the user's sends a call to transformers' loop, as a streamer does.
         loops: list[dict[str, Any]] = [{}, {"stopping_criteria": StoppingCriteriaList([_ForceStockLoop(float("inf"))])}]
         if self.requests.settings.get("num_beams", 1) == 1:
-            loops.append({"do_sample": True})  # its choice of a token is another op than a greedy call's
+            loops.append({"repetition_penalty": 1.5})  # its choice of a token is the op that sampling uses too
         for memory, batch, capacity in itertools.product(memories, self.batches, capacities):
             prompts = [_Prompt(batch, 3, is_padded=False), _Prompt(batch, 3, is_padded=True)]
             if capacity == MIN_CAPACITY:  # a prompt of one token is a case of its own, whatever the capacity
