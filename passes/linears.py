@@ -161,8 +161,9 @@ class _Widened(NamedTuple):
         """For how many groups of each output `factor` has a number, if the kernel can take that. Otherwise 0."""
         (outputs, width), shape, found = spec_of(self.values).shape, spec_of(weight).shape, spec_of(factor).shape
         if self.is_transposed:
-            return int(found in ((outputs,), (1, outputs)))
-        groups = width // shape[-1] if shape[0] == outputs and found == (*shape[:-1], 1) else 0
+            groups = int(found in ((outputs,), (1, outputs)))
+        else:
+            groups = width // shape[-1] if shape[0] == outputs and found == (*shape[:-1], 1) else 0
         is_fit = groups == 1 or shape[-1] % GROUP_STEP == 0
         return groups if is_fit and self.groups in (0, groups) else 0
 

@@ -62,6 +62,12 @@ LOOK_ALIKES = {
     "a transposition of nothing": lambda m, x: x @ m.w.float().permute(0, 1) * m.s,
     "a scale for each input": lambda m, x: F.linear(x, m.w.float() * m.s),
     "that, transposed": lambda m, x: x @ (m.w.T.float() * m.s[:, None]),
+    "zeros in groups, and one scale": lambda m, x: (
+        x @ ((m.w.view(SIZE, 2, -1).float() - m.z2[..., None]).view(SIZE, -1).T * m.s)
+    ),
+    "one zero, and scales in groups": lambda m, x: F.linear(
+        x, ((m.w.float() - m.z2[:, :1]).view(SIZE, 2, -1) * m.s2[..., None]).view(SIZE, -1)
+    ),
     "small groups": lambda m, x: F.linear(x, in_groups(m, m.s4, m.z4)),
     "a difference that wraps": lambda m, x: F.linear(x, (m.w - m.z2[:, :1]) * m.s[:, None]),
     "an offset after the scale": lambda m, x: F.linear(x, m.w * m.s[:, None] - m.s2[:, :1]),
