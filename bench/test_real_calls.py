@@ -24,7 +24,7 @@ from cgbackend.integrations.transformers.comparison import reduce_overhead, twin
 from tests.helpers import counting
 from tests.models.compare import CACHE_NAME
 
-pytestmark = pytest.mark.skipif(CUDA, reason="a benchmark of the CPU")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(CUDA, reason="a benchmark of the CPU")]
 NEW_TOKENS = {"min_new_tokens": 48, "max_new_tokens": 48, "do_sample": False}
 
 

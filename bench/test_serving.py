@@ -15,10 +15,10 @@ from examples.continuous_batching import Engine
 from examples.paging import Request
 from tests.precision import in_float64
 
+pytestmark = pytest.mark.slow
 REQUESTS, TOKENS_IN, TOKENS_OUT = 10, 1024, 128
 
 
-@pytest.mark.slow
 def test_serving(benchmark):
     """The modes take turns step by step, so that a drift in the machine's speed reaches all alike."""
     model, length = qwen_shaped() if CUDA else smol(), TOKENS_IN + TOKENS_OUT
