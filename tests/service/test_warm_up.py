@@ -92,12 +92,14 @@ def test_the_default_warm_up_covers_sampling():
 
 
 @pytest.mark.inductor
-def test_a_sampled_example_prepares_for_a_call_that_chooses_outside_the_graph():
+def test_after_a_sampled_example_a_choice_outside_the_graph_needs_only_a_capture():
     model, plain = enabled_twins(compiler="inductor")
     inputs = prompts(5)
     with cgbackend.warming_up():
         model.generate(**inputs, max_new_tokens=4, do_sample=True)
-    assert generate_unwatched(model, plain, inputs, do_sample=True, output_scores=True)[1]["FULL"] == 5
+    before = preparations()
+    _, steps = generate_unwatched(model, plain, inputs, do_sample=True, output_scores=True)
+    assert steps == {"PIECEWISE": 1, "NONE": 1, "FULL": 4} and preparations()[:2] == before[:2]
 
 
 def test_a_sliding_window():
