@@ -12,8 +12,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
-from bench.harness import CUDA, record
+from bench.harness import CUDA, check_choices, record
+from bench.workloads import smol
 
 pytestmark = pytest.mark.skipif(CUDA, reason="benchmarks of the CPU")
 ROUNDS = 3
@@ -42,6 +44,15 @@ def end_compilers(folder):
             process.wait(30)
 
 
+def check_tokens(ids, new_tokens=200):
+    """The second of them is a near tie, so two right runs need not be equal."""
+    models = smol(), smol().float()
+    logits = [model(ids[:, :-1], logits_to_keep=new_tokens).logits for model in models]
+    for each in logits:  # `min_new_tokens` forbids it
+        each[..., models[0].generation_config.eos_token_id] = 0
+    check_choices("cgbackend", ids[:, -new_tokens:], *logits)
+
+
 def test_the_readme_s_script(benchmark, tmp_path):
     run(tmp_path / "before", "readme", "eager")  # so that no contender is the first to read the files
     times = {"eager": [], "first run": [], "second run": []}
@@ -50,7 +61,8 @@ def test_the_readme_s_script(benchmark, tmp_path):
         eager, first, second = (run(folder, "readme", name) for name in ("eager", "cgbackend", "cgbackend"))
         end_compilers(folder)
         assert (first["full"], second["full"], second["traces"]) == (198, 198, 0)
-        assert first["tokens"][0][:12] == second["tokens"][0][:12] == eager["tokens"][0][:12]  # before any near tie
+        for result in (first, second):
+            check_tokens(torch.tensor(result["tokens"]))
         for name, result in zip(times, (eager, first, second), strict=True):
             times[name].append(result["wall"])
     medians = {name: statistics.median(each) for name, each in times.items()}
