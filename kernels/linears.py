@@ -28,14 +28,17 @@ Layer = tuple[Tensor | None, ...]
 
 
 @functools.cache
-def most_rows(dtype: torch.dtype) -> float:
-    """For the C++ kernel, which works in float32. With more rows arithmetic is the limit, and the library is faster.
+def most_rows(dtype: torch.dtype, is_int8: bool = False) -> float:
+    """For the C++ kernel. With more rows arithmetic is the limit, and the library is as fast or faster.
 
-    That is unless the CPU has no instructions for a 16-bit type, so that the library has to convert it too.
+    The kernel works in float32, but for AVX-512's products of two bfloat16. int8 weights do not use those.
     """
     if dtype not in _MATRIX_INSTRUCTIONS:
         return 64
-    return 8 if any(map(torch.cpu.get_capabilities().get, _MATRIX_INSTRUCTIONS[dtype])) else math.inf
+    found = [name for name in _MATRIX_INSTRUCTIONS[dtype] if torch.cpu.get_capabilities().get(name)]
+    if found == ["avx512_bf16"]:
+        return 32 if is_int8 else 256
+    return 8 if found else math.inf  # without such instructions the library has to convert too
 
 
 def _outputs(x: Tensor, weights: Sequence[Tensor], biases: Biases) -> list[Tensor]:

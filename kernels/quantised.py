@@ -59,7 +59,7 @@ def _as_the_kernel_reads(weight: Tensor, scales: Tensor | None, zeros: Tensor | 
 def _bind(
     outs: Sequence[Tensor], x: Tensor, weights: Sequence[Tensor], biases: Optionals, scales: Optionals, zeros: Optionals
 ) -> list[native.Launch]:
-    is_faster = x.shape[0] <= linears.most_rows(x.dtype) and native.takes(x)
+    is_faster = x.shape[0] <= linears.most_rows(x.dtype, weights[0].dtype == torch.int8) and native.takes(x)
     ours: list[linears.Layer] = []
     launches: list[native.Launch] = []
     for out, weight, bias, *factors in zip(outs, weights, biases, scales, zeros, strict=True):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from cgbackend.kernels import sdpa
+from cgbackend.kernels import prompt, sdpa
 from cgbackend.kernels.checks import KERNEL_DTYPES, MAX_HEAD_SIZE
 from cgbackend.kernels.decode import extent_if_used, fastest_attention
 from cgbackend.passes.build import insert_kernel
@@ -18,7 +18,7 @@ _SDPA_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causa
 
 
 def rewrite_attention(trace: Trace, decode: bool) -> None:
-    """Fold repeated keys into grouped-query attention. With `decode`, also speed up reading a static cache."""
+    """Fold repeated keys into grouped-query attention, and use our kernels: for `decode`, or else for prompts."""
     order = {node: position for position, node in enumerate(trace.graph.nodes)}
     last_write = {facts(target).root: order[node] for node in trace.nodes for target in facts(node).writes}
     extents: dict[fx.Node, fx.Node] = {}
@@ -39,6 +39,8 @@ def rewrite_attention(trace: Trace, decode: bool) -> None:
         if decode and _is_masked_decode(node, args) and facts(args["attn_mask"]).root not in last_write:
             assert isinstance(mask, fx.Node)
             _use_decode_kernel(node, args, extents, mask)
+        elif not decode and spec_of(node).device.type == "cpu" and not _autocasts(node):
+            node.target = prompt.scaled_dot_product_attention
     trace.remove_dead_nodes()
 
 

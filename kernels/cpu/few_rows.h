@@ -49,8 +49,8 @@ __attribute__((noinline)) void tile(const Pair* x, const Row* weights, int64_t w
   int64_t whole = width / STEP, steps = blocks(width, STEP);
   auto add = [&](int64_t step, int stream, Pair weight) __attribute__((always_inline)) {
     UNROLL for (int row = 0; row < ROWS; row++) {
-      totals[row][stream] += x[row * steps + step].first * weight.first;
-      totals[row][stream] += x[row * steps + step].second * weight.second;
+      totals[row][stream] = Row::add_product(totals[row][stream], x[row * steps + step].first, weight.first);
+      totals[row][stream] = Row::add_product(totals[row][stream], x[row * steps + step].second, weight.second);
     }
   };
   for (int64_t step = 0; step < whole; step++, ahead.start += ahead.advance) {

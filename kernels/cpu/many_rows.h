@@ -76,7 +76,7 @@ inline Panel widen_packed(const Layer& layer, int64_t task) {
 }
 
 // Adds `depth` products to each of a tile's totals, which are [vector][PANEL].
-template <int VECTORS>
+template <int VECTORS, class Row>
 __attribute__((noinline)) void tile(const Floats* x, const float* weights, const Panel& panel, int64_t depth, Floats* totals,
                                     const char* ahead, int64_t advance) {
   Floats parts[VECTORS][TILE_OUTPUTS] = {};
@@ -84,7 +84,8 @@ __attribute__((noinline)) void tile(const Floats* x, const float* weights, const
   for (int64_t k = 0; k < depth; k++, x += TILE_VECTORS, weights += element_stride, ahead += advance) {
     prefetch(ahead);
     UNROLL for (int output = 0; output < TILE_OUTPUTS; output++) {
-      UNROLL for (int i = 0; i < VECTORS; i++) parts[i][output] += x[i] * weights[output * output_stride];
+      Floats weight = in_all_lanes(weights[output * output_stride]);
+      UNROLL for (int i = 0; i < VECTORS; i++) parts[i][output] = Row::add_product(parts[i][output], x[i], weight);
     }
   }
   UNROLL for (int i = 0; i < VECTORS; i++) {
@@ -92,15 +93,22 @@ __attribute__((noinline)) void tile(const Floats* x, const float* weights, const
   }
 }
 
+template <class Row>
+auto tile_of(int64_t vectors) {
+  return vectors == 3 ? tile<3, Row> : vectors == 2 ? tile<2, Row> : tile<1, Row>;
+}
+
 inline int64_t tasks_of(const Layer& layer) { return blocks(layer.out.size[1], PANEL); }
 
-inline void multiply(const Block& x, const Panel& panel, const Layer& layer) {
+template <class Row, Panel (*WIDEN)(const Layer&, int64_t)>
+void multiply(const Block& x, const Layer& layer, int64_t task) {
+  Panel panel = WIDEN(layer, task);
   int64_t vectors = blocks(x.rows, LANES), room = x.room();
   int64_t advance = blocks(panel.next_bytes, blocks(vectors, TILE_VECTORS) * room * (PANEL / TILE_OUTPUTS));
   const char* ahead = panel.next;
   for (int64_t vector = 0; vector < vectors; vector += TILE_VECTORS) {
     int64_t count = std::min<int64_t>(TILE_VECTORS, vectors - vector);
-    auto add = count == 3 ? tile<3> : count == 2 ? tile<2> : tile<1>;
+    auto add = tile_of<Row>(count);
     Floats totals[TILE_VECTORS * PANEL] = {};
     for (int64_t k = 0; k < room; k += DEPTH) {
       int64_t depth = std::min<int64_t>(DEPTH, room - k);

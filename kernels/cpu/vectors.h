@@ -82,6 +82,8 @@ INLINE To read_as(const void* bytes) {
   return value;
 }
 
+INLINE Floats in_all_lanes(float value) { return (Floats)(Words{} + read_as<uint32_t>(&value)); }
+
 INLINE Floats load(const float* from) { return read_as<Floats>(from); }
 
 INLINE Floats load(const Bfloat16* from) {

@@ -26,6 +26,8 @@ struct Row {
   static constexpr int STEP_BYTES = STEP * sizeof(T);
   const T* values;
 
+  static INLINE Floats add_product(Floats total, Floats a, Floats b) { return total + a * b; }
+
   void open(const Layer& layer, int64_t output, int) { values = layer.weight.at<T>(output); }
 
   INLINE Pair at(int64_t step) const {
@@ -72,6 +74,23 @@ struct ScaledRow : Row<int8_t> {
     return {(pair.first - zeros[step]) * scales[step], (pair.second - zeros[step]) * scales[step]};
   }
 };
+
+// bfloat16 that is not widened. Two neighbours pass for one float32, and one instruction adds both of their products.
+struct TwinRow : Row<float> {
+#ifdef __AVX512BF16__
+  static constexpr bool IS_NATIVE = true;
+  static INLINE Floats add_product(Floats total, Floats a, Floats b) { return _mm512_dpbf16_ps(total, (__m512bh)a, (__m512bh)b); }
+#else
+  static constexpr bool IS_NATIVE = false;
+#endif
+};
+
+// Makes a matrix one of twins, if it can be.
+inline bool pair_up(View& view) {
+  if (view.dtype != BFLOAT16 || view.size[1] % 2 || view.stride[0] % 2) return false;
+  view.dtype = FLOAT32, view.size[1] /= 2, view.stride[0] /= 2;
+  return true;
+}
 
 // Calls `function` with a row of the right type.
 template <class Function>

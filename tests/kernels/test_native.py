@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,12 +17,13 @@ from cgbackend.kernels.cpu import library, native
 from cgbackend.kernels.decode import decode_attention, mask_extent
 from cgbackend.kernels.linears import linears
 from cgbackend.kernels.paged import paged_attention, write_kv
-from tests.kernels import test_decode, test_linears, test_paged, test_quantised, test_sampling
+from tests.kernels import test_decode, test_linears, test_paged, test_prompt, test_quantised, test_sampling
 from tests.kernels.reference import Step, normal
 from tests.precision import assert_as_accurate
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-NARROWER = {"avx2": ["-mno-avx512f"], "four lanes": ["-mno-avx"]} if platform.machine() == "x86_64" else {}
+NARROWER = {"no bfloat16": ["-mno-avx512bf16"], "avx2": ["-mno-avx512f"], "four lanes": ["-mno-avx"]}
+NARROWER = NARROWER if platform.machine() == "x86_64" else {}
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +51,7 @@ def test_every_form_gives_the_same_values(form, tmp_path, monkeypatch, threads):
         other = built_with(NARROWER[form], tmp_path, monkeypatch) if form in NARROWER else None
         monkeypatch.setattr(native, "load", lambda: other)
         monkeypatch.setattr(native, "_kernel_address", functools.cache(native._kernel_address.__wrapped__))
-    monkeypatch.setattr(linears_module, "most_rows", lambda dtype: 1000)
+    monkeypatch.setattr(linears_module, "most_rows", lambda *form: 1000)
     threads(3)
     test_sampling.check("cpu", 150)
     for dtype in DTYPES:
@@ -57,6 +59,10 @@ def test_every_form_gives_the_same_values(form, tmp_path, monkeypatch, threads):
             test_linears.check("cpu", rows, 301, (130, 33, 2), dtype, biased=(1,), spare_columns=1)
             for weights in test_quantised.FORMS:
                 test_quantised.check(weights, rows, dtype)
+        test_linears.check("cpu", 7, 302, (130, 33, 2), dtype, biased=(1,), spare_columns=2)  # even, so read in pairs
+        test_linears.check("cpu", 70, 302, (130, 33, 2), dtype, biased=(1,), spare_columns=2)
+        if form != "no library":
+            test_prompt.check(dtype, 53, 71)
         test_decode.check("cpu", test_decode.spans(300, (0, 270), (66, 70), (0, 0)), sizes=(90, 21), dtype=dtype)
         for name in ("verification", "split decode", "filler", "odd blocks", "split window"):
             step = replace(test_paged.STEPS[name], dtype=dtype)
@@ -79,10 +85,10 @@ def test_a_row_s_result_depends_neither_on_other_rows_nor_on_threads(dtype, thre
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_half_precision_is_as_accurate_as_eager(dtype, threads, monkeypatch):
     """The attention has so few heads that its keys are split among the threads, and one part is all masked."""
-    monkeypatch.setattr(linears_module, "most_rows", lambda dtype: 1000)
+    monkeypatch.setattr(linears_module, "most_rows", lambda *form: 1000)
     threads(3)
-    for rows in (3, 53):
-        x, weight = normal(rows, 1027, dtype=dtype), normal(131, 1027, dtype=dtype, seed=1)
+    for rows, width in itertools.product((3, 53), (1026, 1027)):
+        x, weight = normal(rows, width, dtype=dtype), normal(131, width, dtype=dtype, seed=1)
         assert_as_accurate("linears", *linears(x, [weight], [None]), x @ weight.T, x.double() @ weight.double().T)
     q, k, v = (
         normal(1, heads, keys, 72, dtype=dtype, seed=i) for i, (heads, keys) in enumerate([(11, 1), *[(1, 1999)] * 2])
@@ -127,7 +133,7 @@ def test_an_error_inside_a_team_reaches_the_caller(threads):
 
 
 def test_the_library_s_product_takes_over_for_many_rows(monkeypatch):
-    monkeypatch.setattr(linears_module, "most_rows", lambda dtype: 2)
+    monkeypatch.setattr(linears_module, "most_rows", lambda *form: 2)
     for dtype in DTYPES:
         test_linears.check("cpu", 3, 40, (24, 9), dtype, biased=(1,), spare_columns=2)
 

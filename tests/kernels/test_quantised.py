@@ -78,7 +78,7 @@ def check(form, rows, dtype, shapes=None):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_on_awkward_shapes(form, dtype, monkeypatch):
-    monkeypatch.setattr(quantised.linears, "most_rows", lambda dtype: 1000)
+    monkeypatch.setattr(quantised.linears, "most_rows", lambda *form: 1000)
     if form != "packed int4" or quantised._int4_block() >= 4 * native.lanes():
         monkeypatch.setattr(quantised, "_write", None)  # so the C++ kernel must take them
     for rows in (1, 2, 7, 25, 49, 401):

@@ -1,11 +1,14 @@
 """Each speed rewrite fires where it should, stays away where it would be wrong, and keeps the values."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
+from cgbackend.kernels import prompt
 from cgbackend.kernels.decode import BLOCK, fastest_attention
 from tests.helpers import compiled, counting, executors
 
@@ -58,6 +61,20 @@ def test_heads_are_not_folded_past_a_write():
 
     replayed(fn, torch.randn(2, 4, 5, 8), torch.randn(2, 2, 5, 8))
     assert "expand" in targets()
+
+
+@pytest.mark.parametrize(("rewrites", "autocast"), [(True, False), (False, False), (True, True)])
+def test_a_prompt_s_attention_runs_in_our_kernel_on_the_cpu(rewrites, autocast, monkeypatch):
+    def fn(q, k, mask):
+        with torch.autocast("cpu") if autocast else contextlib.nullcontext():
+            out = F.scaled_dot_product_attention(q.neg(), each_head_twice(k), each_head_twice(k.neg()), mask)
+        return out.transpose(1, 2).flatten(2).neg()
+
+    calls, kernel = [], prompt.prompt_attention
+    monkeypatch.setattr(prompt, "is_faster", lambda queries, dtype: True)
+    monkeypatch.setattr(prompt, "prompt_attention", lambda *args: calls.append(1) or kernel(*args))
+    replayed(fn, torch.randn(2, 4, 50, 8), torch.randn(2, 2, 70, 8), torch.randn(50, 70) > 0, rewrites=rewrites)
+    assert bool(calls) == (rewrites and not autocast)
 
 
 def decode_across_a_block(capacity, mask_dtype=torch.bool, device="cpu", **options):

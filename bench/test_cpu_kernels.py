@@ -1,11 +1,14 @@
-"""The C++ linear kernel beside the ops that it replaces, on the weights of SmolLM2's feed-forward blocks."""
+"""The C++ kernels for linear layers and prompts beside the ops that they replace, with SmolLM2's weights and heads."""
+
+import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from bench.harness import Contender, record, take_turns
 from bench.workloads import smol
-from cgbackend.kernels import linears, quantised
+from cgbackend.kernels import linears, prompt, quantised
 from cgbackend.kernels.cpu import native
 from tests.kernels.test_quantised import FORMS
 
@@ -19,11 +22,26 @@ def test_linears(benchmark, form):
     weights = [weight.to(dtype) for layer in smol().model.layers for weight in layer.mlp.parameters()]
     stored = [(weight, None, None, weight.double()) if form in FLOATS else FORMS[form](weight) for weight in weights]
     medians, ratios = {}, {}
-    for rows in (rows for rows in (1, 8, 64, 512) if rows <= linears.most_rows(dtype)):
+    for rows in (rows for rows in (1, 8, 32, 256) if rows <= linears.most_rows(dtype, "int8" in form)):
         found = time_both(stored[: 90 if rows <= 8 else 192 // rows + 3], rows, dtype)
         medians |= {f"{name}, {rows} rows": took for name, took in found.items()}
         ratios[f"{rows} rows, ours over the library"] = found["library"] / found["ours"], ">= 1"
     record(benchmark, f"Linears, {form}", medians, ratios)
+
+
+@pytest.mark.parametrize("form", FLOATS)
+def test_prompt_attention(benchmark, form):
+    medians, ratios = {}, {}
+    for length in (prompt.LEAST_QUERIES, 128, 2000):
+        args = [torch.randn(1, heads, length, 64).to(FLOATS[form]) for heads in (9, 3, 3)]
+        library, ours, exact = (
+            Contender(functools.partial(each.scaled_dot_product_attention, *given, is_causal=True, enable_gqa=True))
+            for each, given in ((F, args), (prompt, args), (F, [arg.double() for arg in args]))
+        )
+        found = take_turns({"library": library, "ours": ours}, rounds=9, warm_ups=1, exact=exact)
+        medians |= {f"{name}, {length} tokens": took for name, took in found.items()}
+        ratios[f"{length} tokens, ours over the library"] = found["library"] / found["ours"], ">= 1"
+    record(benchmark, f"A prompt's attention, {form}", medians, ratios)
 
 
 def replaced(x, weight, bias, scales, zeros):
