@@ -7,8 +7,8 @@ from cgbackend.kernels.checks import KERNEL_DTYPES, MAX_HEAD_SIZE
 from cgbackend.kernels.cpu import native
 from cgbackend.ops.registry import define_kernel
 
-LEAST_QUERIES = 16
-"""They lie along the C++ kernel's vectors, so with fewer torch's is faster."""
+LEAST_QUERIES = 48
+"""One tile of the C++ kernel. With fewer, torch's can be faster."""
 
 
 def scaled_dot_product_attention(
@@ -32,9 +32,9 @@ def scaled_dot_product_attention(
 
 
 def is_faster(queries: int, dtype: torch.dtype) -> bool:
-    """Ours has been timed with AVX2 and AVX-512, and has no form for matrix units."""
+    """Ours was timed faster with AVX-512 and slower with AVX2. It has no form for AMX, which torch uses."""
     has_tiles = dtype != torch.float32 and torch.cpu.get_capabilities().get("amx_bf16")
-    return queries >= LEAST_QUERIES and native.lanes() >= 8 and not has_tiles
+    return queries >= LEAST_QUERIES and native.lanes() == 16 and not has_tiles
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:

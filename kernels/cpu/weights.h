@@ -122,7 +122,7 @@ struct PackedInt4 {
     with_type(layer.scales.dtype, [&](auto type) __attribute__((always_inline)) {
       UNROLL for (int i = 0; i < VECTORS; i++) {
         auto* from = layer.scales.at<decltype(type)>(group, 2 * outputs[i]);
-        prefetch(from + 4 * stride);  // the next block's
+        prefetch(from + 4 * stride), prefetch(from + 2 * layer.scales.stride[0]);  // the next block's, and a later group's
         Floats first = load(from), second = load(from + LANES);
         scales[i] = halves<2, 0>(first, second), offsets[i] = halves<2, 1>(first, second);
       }

@@ -71,6 +71,7 @@ def test_scores_far_apart_and_a_nan(dtype):
 def test_what_the_kernel_cannot_take_is_left_to_torch(monkeypatch):
     assert native.load() is not None
     monkeypatch.setattr(prompt, "prompt_attention", None)
+    monkeypatch.setattr(prompt, "is_faster", lambda queries, dtype: True)
     q, k, v = arguments(torch.float32, 20, 30, heads=(2, 2))
     calls = [
         ((q, k, v, normal(20, 30)), {}),
