@@ -200,6 +200,8 @@ class StageTable:
             if not self._takes_any_strides(stage.segment):
                 strict.update(stage.input_slots)
             about = facts(stage.segment.nodes[0])
+            if about.kind is Kind.ATTENTION:  # a rewrite may have given its result other strides than eager's
+                strict.update(set(stage.outputs).intersection(returned))
             stage.foreign = _is_foreign(stage.segment)
             if stage.foreign:
                 roots = {facts(target).root for target in about.writes}

@@ -60,20 +60,18 @@ class Tile {
 
   int vectors() const { return blocks(rows_, LANES); }
 
-  // Sets each score to 0, or to -inf where the key is hidden. False if all are.
-  bool hide(int64_t first, int64_t count, Floats* scores) const {
-    std::memset(scores, 0, vectors() * PANEL * sizeof(Floats));
-    if (!mask_.data && (!args_.is_causal || first + count <= first_row_)) return true;
+  // Sets a lane to 0 where its query does not see the key. False if none sees any.
+  bool find_visible(int64_t first, int64_t count, Floats* visible) const {
     Ints seen = {};
-    for (int vector = 0; vector < vectors(); vector++, scores += PANEL) {
+    for (int vector = 0; vector < vectors(); vector++, visible += PANEL) {
       int32_t row = first_row_ + vector * LANES;
       for (int key = 0; mask_.data && key < count; key += LANES) {
-        for (int i = 0; i < LANES && row + i < first_row_ + rows_; i++) scores[key + i] = load(mask_.at<int8_t>(row + i, first + key), count - key);
-        transpose(scores + key);
+        for (int i = 0; i < LANES; i++) visible[key + i] = load(mask_.at<int8_t>(row + i, first + key), row + i < first_row_ + rows_ ? count - key : 0);
+        transpose(visible + key);
       }
       for (int key = 0; key < count; key++) {
-        Ints is_visible = mask_.data ? scores[key] != 0 : lane_numbers() + row >= int32_t(first + key);
-        scores[key] = is_visible ? Floats{} : Floats{} - INFINITY, seen |= is_visible;
+        if (!mask_.data) visible[key] = lane_numbers() + row >= int32_t(first + key) ? Floats{} + 1 : Floats{};
+        seen |= visible[key] != 0;
       }
     }
     return any(seen);
@@ -91,14 +89,18 @@ class Tile {
   }
 
   void add_block(int64_t first, int64_t count) {
-    Totals scores;
-    if (!hide(first, count, scores)) return;
+    Totals scores = {}, visible;
+    bool hides = mask_.data || (args_.is_causal && first + count > first_row_);
+    if (hides && !find_visible(first, count, visible)) return;
     auto add = many_rows::tile_of<Product>(vectors());
     float* block = reinterpret_cast<float*>(block_);
     const char* nothing = reinterpret_cast<const char*>(block);  // to prefetch
     many_rows::Panel keys{block, gather<Key, 1>(k_, first, count), 1};
     for (int key = 0; key < count; key += TILE_OUTPUTS) add(queries_, block + key * keys.output_stride, keys, k_.size[1], scores + key, nothing, 0);
-    for (int vector = 0; vector < vectors(); vector++) weigh(vector, count, scores + vector * PANEL);
+    for (int vector = 0; vector < vectors(); vector++) {
+      for (int i = vector * PANEL; hides && i < vector * PANEL + count; i++) scores[i] = visible[i] != 0 ? scores[i] : Floats{} - INFINITY;
+      weigh(vector, count, scores + vector * PANEL);
+    }
     many_rows::Panel values{block, 1, gather<T, TOGETHER>(v_, first, count)};
     for (int i = 0; i < v_.size[1]; i += TILE_OUTPUTS)
       add(weights_, block + i, values, blocks(count, TOGETHER), sums_[i / PANEL] + i % PANEL, nothing, 0);

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
 
+from cgbackend.engines import engine_for
 from cgbackend.kernels import prompt
 from cgbackend.kernels.cpu import native
 from tests.kernels.reference import normal
@@ -66,6 +67,25 @@ def test_scores_far_apart_and_a_nan(dtype):
         found = prompt.prompt_attention(q, k, v, None, False, 1.0)
         assert found[0, :3].isnan().all() and found[0, 3:].isfinite().all()
         spoiled[0, 0, 3] = before
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("special", [torch.nan, torch.inf])
+def test_a_later_key_spoils_no_earlier_query(dtype, special):
+    q, k, v = arguments(dtype, 70, 70)
+    clean = prompt.prompt_attention(q, k, v, None, True, 0.2)
+    k[:, :, 60, 3] = special
+    assert torch.equal(prompt.prompt_attention(q, k, v, None, True, 0.2)[:, :, :60], clean[:, :, :60])
+
+
+def test_a_replay_reads_new_queries_and_masks():
+    q, k, v = arguments(torch.float32, 50, 70)
+    mask = normal(50, 70) > 0
+    captured = engine_for(q.device).capture(lambda: prompt.prompt_attention(q, k, v, mask, False, 0.2))
+    for _ in range(2):
+        q.neg_(), mask.logical_not_()
+        captured.replay()
+        assert_close(captured.result, sdpa(q, k, v, mask, scale=0.2, enable_gqa=True))
 
 
 def test_what_the_kernel_cannot_take_is_left_to_torch(monkeypatch):

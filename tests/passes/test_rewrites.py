@@ -77,6 +77,20 @@ def test_a_prompt_s_attention_runs_in_our_kernel_on_the_cpu(rewrites, autocast, 
     assert bool(calls) == (rewrites and not autocast)
 
 
+@pytest.mark.parametrize("value_size", [16, 32])
+def test_attention_that_is_returned_has_eager_s_strides(value_size, monkeypatch):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k.neg(), v, is_causal=True)
+
+    monkeypatch.setattr(prompt, "is_faster", lambda queries, dtype: True)
+    args = *torch.randn(2, 2, 70, 4, 32).transpose(2, 3), torch.randn(2, 4, 70, value_size)
+    fast = compiled(fn)
+    with counting() as steps:
+        for _ in range(3):
+            assert_close(fast(*args), fn(*args), check_stride=True)
+    assert steps == {"NONE": 1, "PIECEWISE": 2}
+
+
 def decode_across_a_block(capacity, mask_dtype=torch.bool, device="cpu", **options):
     def fn(q, cache, position):
         cache.index_copy_(2, position, q[:, :2])
