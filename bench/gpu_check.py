@@ -85,8 +85,9 @@ def run_part(name, commands, seconds, output):
     start, tests = time.monotonic(), Counter()
 
     def follow(process):
+        label = f"{name} {processes.index(process) + 1}" if len(commands) > 1 else name
         for line in process.stdout:
-            output.log(f"{name}: {line.rstrip()}")
+            output.log(f"{label}: {line.rstrip()}")
             if found := re.search(r"(\S+::.*) (PASSED|FAILED|ERROR|SKIPPED)\b.*%\]", line):
                 with output.lock:
                     tests[found[2].lower()] += 1
@@ -97,7 +98,7 @@ def run_part(name, commands, seconds, output):
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches, contextlib.ExitStack() as stack:
         env = os.environ | {each: f"{caches}/{each}" for each in CACHE_VARIABLES} | {"PYTHONUNBUFFERED": "1"}
-        env |= {"OMP_NUM_THREADS": "1"} if len(commands) > 1 else {}
+        env |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"} if len(commands) > 1 else {}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
         # A shell's background job ignores interrupts, and so would its children.
         group = {"process_group": 0, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
