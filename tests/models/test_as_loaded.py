@@ -1,5 +1,6 @@
 """Models as people load them: with the Hub's kernels, flash attention, accelerate's wrappers or offloaded layers."""
 
+import copy
 import types
 
 import pytest
@@ -179,6 +180,10 @@ def test_accelerates_mixed_precision(is_enabled_first, keeps_wrapper, device):
     tolerance = 0.1 if keeps_wrapper else 1e-4
     inputs = prompts(5, 2, 1, device)
     assert generate_both(model, plain, inputs, tolerance, tie=tolerance).decode == {"NONE": 1, "FULL": 4}
+    assert torch.equal(model(inputs["input_ids"]).logits, plain(inputs["input_ids"]).logits)
+    duplicate = copy.deepcopy(model)
+    duplicate.lm_head.weight.zero_()
+    assert not duplicate(**inputs).logits.any(), "a copy ran the original's weights"
     cgbackend.disable(model)
     assert torch.equal(model(**inputs).logits, plain(**inputs).logits)
 

@@ -126,6 +126,17 @@ class Hook:
         return self.shadowed or getattr(type(model), self.name).__get__(model, type(model))
 
     @property
+    def __func__(self) -> Callable[..., Any]:
+        """Code such as accelerate's wraps this and binds the result. A copy of the model then binds that to itself."""
+        plain = self.__wrapped__.__func__  # type: ignore[attr-defined]
+
+        @functools.wraps(plain)
+        def unbound(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs) if model is self.enabled.model else plain(model, *args, **kwargs)
+
+        return unbound
+
+    @property
     def __signature__(self) -> inspect.Signature:
         """generate() decides by it which inputs to pass, and asks a dozen times in each call."""
         own = self.__wrapped__
