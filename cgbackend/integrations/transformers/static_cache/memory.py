@@ -1,5 +1,6 @@
 """The memory of a static cache. It is kept between calls, so that they replay the same graphs."""
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -17,7 +18,10 @@ SHARE_OF_WEIGHTS = 0.25
 
 
 def is_ample(nbytes: int, model: Any) -> bool:
-    return nbytes <= ALWAYS_AMPLE.get(model.device.type, 0) or nbytes <= SHARE_OF_WEIGHTS * model.get_memory_footprint()
+    """It stops counting at enough weights, since a walk over all of them takes as long as a step on a GPU."""
+    weights = itertools.chain(model.parameters(), model.buffers())
+    totals = itertools.accumulate(weight.numel() * weight.element_size() for weight in weights)
+    return nbytes <= ALWAYS_AMPLE.get(model.device.type, 0) or any(nbytes <= SHARE_OF_WEIGHTS * each for each in totals)
 
 
 class Memory:
