@@ -11,6 +11,7 @@ import cgbackend
 from cgbackend.integrations.transformers import decode_loop
 from cgbackend.integrations.transformers.static_cache import exchange
 from cgbackend.traces.calls import TracedCalls
+from tests import simgpu
 from tests.helpers import counting
 from tests.models.compare import generate_both, generate_unwatched, prompts, twins
 from tests.models.untraced import without_traces
@@ -43,6 +44,14 @@ def ending_tokens(plain, inputs, steps, **settings):
     return [int(tokens[row, step]) for row, step in enumerate(steps)]
 
 
+def assert_replayed(steps, result, device, settings):
+    """For a prompt of 6 tokens. A real GPU is behind the host, which may start a few steps past an early end."""
+    needed = result.sequences.shape[1] - 7
+    runs_ahead = device.type == "cuda" and not simgpu.active() and "eos_token_id" in settings
+    most = needed + decode_loop.RUN_AHEAD * runs_ahead
+    assert steps in [{"PIECEWISE": 1, "FULL": count} for count in range(needed, most + 1)], settings
+
+
 def test_our_loop_equals_eager(device, stock_loops):
     model, plain = twins(device)
     inputs = prompts(6, batch=3, padding=2, device=device)
@@ -60,7 +69,7 @@ def test_our_loop_equals_eager(device, stock_loops):
     ):
         for _ in range(2):
             result, steps = generate_unwatched(model, plain, inputs, max_new_tokens=12, **settings)
-        assert steps == {"PIECEWISE": 1, "FULL": result.sequences.shape[1] - 7}, settings
+        assert_replayed(steps, result, device, settings)
     assert not stock_loops
 
 
@@ -84,7 +93,7 @@ def test_sampling_is_inside_the_step_and_its_settings_change_freely(device, stoc
     ):
         outside.clear()
         result, steps = generate_unwatched(model, plain, inputs, max_new_tokens=12, **{"do_sample": True} | settings)
-        assert steps == {"PIECEWISE": 1, "FULL": result.sequences.shape[1] - 7}, settings
+        assert_replayed(steps, result, device, settings)
         assert len(outside) == 1, settings  # the prompt's token
     assert (cgbackend.stats().traces, cgbackend.stats().captures) == (before.traces, before.captures)
     for settings in ({"typical_p": 0.5}, {"top_k": 0, "top_p": 0.3}, {"suppress_tokens": [5]}):

@@ -1,6 +1,8 @@
 import copy
 import functools
 import gc
+import inspect
+import sys
 import weakref
 
 import pytest
@@ -217,6 +219,8 @@ def test_a_declaration_dies_with_its_model(kind, door, device):
         Twins(model, door, "FULL", device).warm()
     references = [weakref.ref(model), weakref.ref(model.op)]
     del model
+    if sys.version_info[:2] == (3, 12) and sys.version_info.micro < 4:  # `inspect` keeps the last classes that it saw
+        inspect._shadowed_dict_from_mro_tuple.cache_clear()
     for _ in range(3):  # Dynamo lets go of a graph only once a collection has found its guards dead
         gc.collect()
     assert [reference() for reference in references] == [None, None]
