@@ -9,6 +9,7 @@ import time
 import pytest
 import torch
 
+from bench.harness import record
 from cgbackend.kernels.paged import paged_attention
 from tests.kernels.reference import assert_near, attend
 
@@ -69,9 +70,6 @@ def test_paged_decode(benchmark, where):
     moved = {"attention": caches.nbytes, "copy": 2 * caches.nbytes}
     rates = {name: moved[name] / statistics.median(times) / 1e9 for name, times in samples.items()}
 
-    benchmark.pedantic(contenders["attention"], rounds=10)
-    benchmark.extra_info["calls a round"] = CALLS
-    benchmark.extra_info["GB/s"] = rates
-    label = f"paged decode / copy bandwidth, {num_reqs} x {seq_len} tokens, {where}"
-    benchmark.extra_info["ratios"] = {label: rates["attention"] / rates["copy"]} if where == "cuda" else {}
-    benchmark.extra_info["targets"] = {label: ">= 0.7"}
+    ratios = {f"{name}, GB/s": rate for name, rate in rates.items()}
+    ratios["bandwidth over a copy's"] = rates["attention"] / rates["copy"], ">= 0.7"
+    record(benchmark, f"Paged decode, {num_reqs} x {seq_len} tokens", {}, ratios if where == "cuda" else {})
