@@ -18,6 +18,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
 from cgbackend._torch.blocks import copy_origin
+from cgbackend._torch.bytecode import name_of
 from cgbackend._torch.dynamo import _is_new
 from cgbackend._torch.graphs import example
 from cgbackend._torch.ops import tree_leaves
@@ -125,7 +126,7 @@ class Watch:
         if frame.instruction_pointer is None:
             return step(frame)
         instruction = frame.instructions[frame.instruction_pointer]
-        name = instruction.opname
+        name = name_of(instruction)
         if frame.parent is None and frame is not self.root:
             self._start(frame)
         if frame is self.root and name == "RETURN_VALUE":  # from here on, Dynamo drops the inputs that no op reads

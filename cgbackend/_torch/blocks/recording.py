@@ -15,9 +15,12 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._guards import ChainedSource
 
+from cgbackend._torch.bytecode import name_of
+
 _MOVES = (
     *("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE", "STORE_FAST", "STORE_DEREF", "RETURN_", "POP_TOP", "SWAP", "COPY"),
     *("BUILD_TUPLE", "BUILD_LIST", "BUILD_CONST_KEY_MAP", "LIST_", "DICT_", "UNPACK_", "MAKE_FUNCTION", "PRECALL"),
+    *("SET_FUNCTION_ATTRIBUTE", "END_FOR"),
 )
 """The beginnings of the names of instructions that only hand a value on."""
 _BLIND = ("_ATTR", "_METHOD", "_ITER", "_NONE", "_TRUE", "_FALSE", "_OR_POP", "TO_BOOL", "UNARY_NOT")
@@ -96,7 +99,7 @@ class Recording:
             self.is_sealed &= frame.instruction_pointer == 0
         instruction = frame.instructions[frame.instruction_pointer]
         self.path.append((frame.f_code, frame.instruction_pointer))
-        if instruction.opname.startswith(_MOVES):
+        if name_of(instruction).startswith(_MOVES):
             return step(frame)
         if self.numbers and self._is_question(instruction, frame.stack):
             return self._answer(step, frame, instruction)
@@ -127,7 +130,7 @@ class Recording:
         return all(guard.name in followed for guard in guards if self._leads_to_number(guard.originating_source))
 
     def _note_uses(self, instruction: Any, operands: list[Any], has_called: bool, has_added_ops: bool) -> None:
-        name = instruction.opname
+        name = name_of(instruction)
         asks_identity = name == "IS_OP"
         self.touched |= {id(variable): variable for variable in operands}
         if name.startswith("CALL"):
@@ -158,7 +161,7 @@ class Recording:
 
     def _is_question(self, instruction: Any, stack: list[Any]) -> bool:
         """An instruction that asks something of a number, which can be asked of another."""
-        name = instruction.opname
+        name = name_of(instruction)
         if name.endswith("_NONE"):
             return self._number(stack[-1]) is not None
         if name == "BINARY_SUBSCR" and self._number(stack[-1]):
@@ -176,7 +179,7 @@ class Recording:
             goes_on = step(frame)
         finally:
             self._is_asking = False
-        if instruction.opname == "BINARY_SUBSCR":
+        if name_of(instruction) == "BINARY_SUBSCR":
             items, number = operands[0], self.numbers[id(operands[1])][1]
             number.is_read |= not -len(items.items) <= number.value < len(items.items)
             if not number.is_read:
