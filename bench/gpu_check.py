@@ -41,7 +41,7 @@ class Part(NamedTuple):
 
 
 def benchmark(test):
-    return Part((*PYTEST, "-qs", "--benchmark-quiet", f"bench/{test}"))
+    return Part((*PYTEST, "-qs", "--show-capture=no", "--benchmark-quiet", f"bench/{test}"))
 
 
 PARTS = {

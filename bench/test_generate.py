@@ -31,6 +31,7 @@ def measure(model, contenders, batch):
     for name, generate in contenders.items():
         for sampling in ({},) if name == "eager" else ({}, {}, peers.TOP_K):
             generate(prompts, 4, sampling)
+    contenders["cgbackend"](prompts, 4, peers.TOP_P)  # on CUDA it chooses outside the graph, which is another graph
     for kind, (new_tokens, sampling) in KINDS.items():
         calls = {name: functools.partial(each, prompts, new_tokens, sampling) for name, each in contenders.items()}
         if kind == "greedy":
