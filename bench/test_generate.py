@@ -28,9 +28,10 @@ def under_inductor():
 def measure(model, contenders, batch):
     """Median seconds by kind of call and contender. The first round's tokens are checked against eager's logits."""
     prompts, check, medians = tokens(model, batch, PROMPT), Checker(model), {}
+    warm_tokens = NEW_TOKENS if CUDA else 4  # cuDNN's attention builds a plan for each length
     for name, generate in contenders.items():
         for sampling in ({},) if name == "eager" else ({}, {}, peers.TOP_K):
-            generate(prompts, 4, sampling)
+            generate(prompts, warm_tokens, sampling)
     contenders["cgbackend"](prompts, 4, peers.TOP_P)  # on CUDA it chooses outside the graph, which is another graph
     for kind, (new_tokens, sampling) in KINDS.items():
         calls = {name: functools.partial(each, prompts, new_tokens, sampling) for name, each in contenders.items()}
