@@ -19,6 +19,7 @@ from cgbackend.passes.floats import replace_floats
 from cgbackend.passes.host_scalars import move_host_scalars
 from cgbackend.passes.operators import mend_operators
 from cgbackend.passes.probe import SDPA, Probe, Unsupported, call_target, probe
+from cgbackend.passes.rebinding import idle_rebindings
 from cgbackend.passes.shapes import Size, Spec, Sym, plain, python_text, substitute, symbols_in
 from cgbackend.passes.subclasses import open_subclasses
 from cgbackend.passes.trace import Facts, Input, Kind, Trace, View, describe, facts, leaves, short_name, update
@@ -115,6 +116,9 @@ class _Lowering:
         trace.hints = {symbol: int(hints[symbol]) for symbol in trace.symbols}
         conditions = [substitute(condition, self.renames) for condition in conditions]
         trace.conditions = [c for c in conditions if not c.free_symbols.isdisjoint(trace.symbols)]
+        idle = idle_rebindings(self.graph, example_inputs)
+        trace.rebindings = list(idle.values())
+        self.new |= {each: None for node in idle for each in (node, *node.users)}
         for node in self.graph.nodes:
             if node.op == "output":
                 self.add_outputs(node.args[0])
@@ -260,6 +264,8 @@ class _Lowering:
 
     def add_op(self, old: fx.Node, node: fx.Node) -> fx.Node:
         tensors, value = self.tensor_args(node), self.fakes[node]
+        if _torch.is_rebinding(node):
+            raise Unsupported(Reason.REBOUND, describe(node))
         if node.target is registry.call_split_op:
             declared = registry.SPLIT_OPS[str(node.args[0])]
             node.meta["label"] = declared.name

@@ -89,6 +89,8 @@ class Trace:
     """The whole graph sits inside `torch.inference_mode`."""
     inner: list[tuple[int, str]] = field(default_factory=list)
     """The last inputs lie inside tensor subclasses. For each, the position of that input and the attributes to read."""
+    rebindings: list[tuple[int, int]] = field(default_factory=list)
+    """Pairs of inputs' positions. Each call sets the first one's `data` to the second, which no node does."""
     findings: Any = None
     """What the frontend saw while the trace was made, for its own use."""
 

@@ -29,6 +29,20 @@ def host_calls() -> tuple[Any, ...]:
     return (attention._sdpa_kernel, attention._backend_from_string, *checks)
 
 
+REBINDING_NAMES = ("set_", "shallow_copy_data_")
+"""What `tensor.data = other` becomes in a graph, on torch 2.11 and on 2.14."""
+
+
+def is_rebinding(node: fx.Node) -> bool:
+    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    return node.op in ("call_function", "call_method") and name in REBINDING_NAMES
+
+
+def is_part_of_rebinding(node: fx.Node) -> bool:
+    """Torch 2.11 follows its `set_` with this, which takes back the count of that write."""
+    return getattr(node.target, "__name__", None) == "_lower_version_count_by_1"
+
+
 def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 

@@ -76,6 +76,8 @@ class Executor:
             scope.current().has_peers = True
         if self.config.strict:
             self._refuse_what_is_not_ready(args, sizes, step)
+        for target, source in self.trace.rebindings:
+            args[target].data = args[source]
         for route in step.routes:
             if route.mode is NONE:
                 break

@@ -62,7 +62,7 @@ class Full:
             return engine.capture(functools.partial(whole, listen), buffers, collectives)
 
         buffers = [Buffer(args[index].shape, args[index].stride(), args[index].dtype) for index in copied]
-        captured, log = watched(program.trace, capture)
+        captured, log = watched(program.trace, args, capture)
         hidden = {storage: written for storage, written in captured.hidden.items() if storage not in known}
         for index in copied:
             if hidden.get(args[index].untyped_storage()):

@@ -29,7 +29,8 @@ class Whole:
             _warn_about_gradients()
         self.function: Callable[..., Any] = gm.forward
         has_split_op = any(node.target is registry.call_split_op for node in gm.graph.nodes)
-        if config.compiler == "inductor" and not has_split_op and self.reason != Reason.SUBCLASS_CHANGES:
+        rebinds = any(map(_torch.is_rebinding, gm.graph.nodes))  # Inductor takes that for a write
+        if config.compiler == "inductor" and not (has_split_op or rebinds or self.reason == Reason.SUBCLASS_CHANGES):
             fresh = _fresh_outputs(gm.graph)
             try:
                 with progress.doing("Compiling a graph that cannot be cut into pieces"):

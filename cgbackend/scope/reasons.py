@@ -131,6 +131,10 @@ class Reason(enum.StrEnum):
     NOT_AN_OP = "the graph calls something that is not a tensor op"
     SHARED_OUTPUTS = "outputs share storage in a way that cannot be rebuilt"
     RESHAPED = "a tensor's shape is changed in place"
+    REBOUND = (
+        "a tensor is given other memory, as by `tensor.data = other`, so the graph runs uncompiled",
+        "Write it in place, as with `tensor.copy_(other)`.",
+    )
     RAW_STORAGE = "a tensor's storage is addressed directly"
     SUBCLASS = (
         "a tensor subclass cannot be replaced by the tensors inside it",

@@ -31,7 +31,10 @@ def check(way, dtype, device, folder, compiler):
     for batch in (2, 2, 2, 1):
         steps = generate_both(model, plain, prompts(5, batch, batch - 1, device), tolerance, tie=tolerance)
         assert steps.modes[2:] == [mode] * 4
-    assert set(cgbackend.stats().reasons) == {Reason.WARM_UP, *[Reason.HOST_READ] * (mode != "FULL")}
+    reasons = dict(cgbackend.stats().reasons)
+    repacks = getattr(model.model.layers[0].mlp.up_proj, "support_avx512bf16_for_cpu", False)
+    assert reasons.pop(Reason.REBOUND, 0) <= (repacks and device.type == "cpu"), "only the first prompt repacks weights"
+    assert set(reasons) == {Reason.WARM_UP, *[Reason.HOST_READ] * (mode != "FULL")}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

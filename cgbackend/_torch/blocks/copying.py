@@ -16,7 +16,7 @@ from torch._guards import ChainedSource, Source
 from cgbackend._torch.blocks.likeness import Likeness, Pairs, layout, require
 from cgbackend._torch.blocks.recording import Recording
 from cgbackend._torch.dynamo import _is_new
-from cgbackend._torch.graphs import example, running_again
+from cgbackend._torch.graphs import REBINDING_NAMES, example, running_again
 from cgbackend._torch.guards import value_at
 
 _ORIGIN = "cgbackend_copy_of"
@@ -70,7 +70,10 @@ def can_be_copied(block: Recording, writes: dict[Any, Any]) -> bool:
 
 def _reshapes_in_place(name: Any) -> bool:
     ops = getattr(torch.ops.aten, name.partition(".")[0], None) if re.match(r"[a-z]\w*_($|\.)", name) else None
-    return ops is not None and any(torch.Tag.inplace_view in getattr(ops, each).tags for each in ops.overloads())
+    if ops is None:
+        return False
+    tags = [tag for each in ops.overloads() for tag in getattr(ops, each).tags]
+    return torch.Tag.inplace_view in tags or ops.__name__ in REBINDING_NAMES
 
 
 class Copy:

@@ -9,7 +9,7 @@ import operator
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,11 +37,13 @@ class Unwatchable(Exception):
     pass
 
 
-def watched(trace: Trace, capture: Callable[[Listen], Captured]) -> tuple[Captured, list[Read]]:
+def watched(trace: Trace, args: Sequence[Any], capture: Callable[[Listen], Captured]) -> tuple[Captured, list[Read]]:
     """Capture, and log what the ops read. A replay would not repeat what they change, so that is undone and refused."""
     if not any(map(_bodies, trace.nodes)):
         return capture(lambda on: None), []
     seen = Reads()
+    for arg in args:
+        seen.places.note(arg)
     try:
         with _torch.compile_lock(), seen:  # Dynamo, in another thread, must not meet the hooks
             _note_roots(trace, seen)
@@ -49,9 +51,11 @@ def watched(trace: Trace, capture: Callable[[Listen], Captured]) -> tuple[Captur
     except Stop as stop:
         seen.fault = str(stop)
     finally:
-        changed = _undo(seen)
+        changed, has_moved = _undo(seen), seen.places.undo()
     if seen.fault:
         raise Unwatchable(f"{_ops(trace)} {seen.fault}")
+    if has_moved:
+        raise Unwatchable(f"{_ops(trace)} gives a tensor other memory or another shape on each call")
     if changed:
         name = next((read.key for read in changed if isinstance(read.key, str)), "a value")
         raise Unwatchable(f"{_ops(trace)} changes {name} on each call")
@@ -297,6 +301,7 @@ def _rehearse(trace: Trace) -> tuple[list[Read], list[Read]]:
                         seen.listen(False)
         except (Exception, Stop):
             seen.listen(False)
+    seen.places.undo()
     return list(seen.log.values()), _undo(seen)
 
 

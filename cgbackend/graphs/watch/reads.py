@@ -38,6 +38,7 @@ from torch import Tensor, nn
 from cgbackend import _torch
 from cgbackend.dispatch import Batch, Plan
 from cgbackend.engines.guard import capturing
+from cgbackend.graphs.watch.places import Places
 from cgbackend.ops.context import ForwardContext
 
 MAX_READS = 100_000
@@ -92,6 +93,7 @@ class Reads(contextlib.ExitStack):
         self.by_name = by_name
         self.log: dict[tuple[int, Getter, Any], Read] = {}
         self.reached: set[int] = set()
+        self.places = Places()
         self.hooked: dict[int, Any] = {}  # classes and globals
         self.waiting: dict[types.CodeType, list[Any]] = {}  # functions that were reached, until they are called
         self.called: set[str] = set()
@@ -142,6 +144,7 @@ class Reads(contextlib.ExitStack):
     def _open(self, value: Any) -> None:
         kind = type(value)
         if issubclass(kind, type | Tensor | types.FunctionType):
+            self.places.note(value)
             self._open_whole(value)
         elif kind is types.BuiltinFunctionType and value.__module__ is None:  # a method, such as `table.get`
             self.note(value, getattr, "__self__")
