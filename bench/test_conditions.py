@@ -51,7 +51,7 @@ def test_decode_at_a_long_context(benchmark):
 
 
 def test_a_long_prompt(benchmark, tmp_path):
-    """The cores' rate is that of torch's product of two large float32 matrices."""
+    """The rate of arithmetic is set beside that of torch's product of two large float32 matrices."""
     model, square = smol(), torch.ones(3072, 3072)
     prompts, config, wide = tokens(model, 1, LONG), model.config, copy.deepcopy(model).float()
     eager = {"eager": peers.by_generate(model), "eager, float32": peers.by_generate(wide)}
@@ -68,7 +68,7 @@ def test_a_long_prompt(benchmark, tmp_path):
     ratios = {f"{name}, tokens a second": LONG / took for name, took in medians.items()}
     for name in list(medians)[1:]:
         ratios[f"cgbackend over {name}"] = medians[name] / medians["cgbackend"], ">= 1.5" * (name == "eager")
-    ratios["cgbackend's share of the cores' rate"] = products / medians["cgbackend"] / rate
+    ratios["cgbackend's arithmetic, over a float32 product's"] = products / medians["cgbackend"] / rate
     record(benchmark, f"SmolLM2, a prompt of {LONG}", medians, ratios)
 
 
