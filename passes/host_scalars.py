@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from cgbackend.passes.probe import Call, Value
-from cgbackend.passes.trace import BOUNDARIES, Facts, Kind, Trace, facts, update
+from cgbackend.passes.trace import Facts, Kind, Trace, facts, update
 
 _FACTORIES = (torch.tensor, torch.as_tensor, torch.scalar_tensor, torch.full, torch.ones, torch.zeros)
 _ALSO_POINTWISE = {"aten::_to_copy", "aten::copy_", "aten::where", "aten::rsub", "aten::floor_divide"}
@@ -30,11 +30,7 @@ def move_host_scalars(trace: Trace) -> None:
     start = next(trace.nodes, None)
     for node in list(trace.nodes):
         about = facts(node)
-        if (
-            about.kind in BOUNDARIES
-            and about.kind is not Kind.ATTENTION
-            and not (about.info and about.info.hides_nothing)
-        ):
+        if about.runs_user_code:
             uploads, start = {}, node.next  # the user's op may have changed a scalar that it was not given
         if node not in moved and node not in users:
             continue

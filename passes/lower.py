@@ -125,6 +125,8 @@ class _Lowering:
             elif node not in self.new and not self.changes_scope(node):
                 origin = _torch.copy_origin(node)
                 self.new[node] = self.add(node) if origin is None else self.add_copy(node, origin)
+        if idle and any(facts(node).runs_user_code for node in trace.nodes):  # which could tell when it is made
+            raise Unsupported(Reason.REBOUND, self.source_line(next(iter(idle))))
         if self.scope or self.inference_depth or self.grad != torch.is_grad_enabled() or len(self.in_inference) > 1:
             raise Unsupported(Reason.GLOBAL_MODE)
         trace.inference = True in self.in_inference

@@ -52,6 +52,11 @@ class Facts:
     where: str = ""
     """The user's source line."""
 
+    @property
+    def runs_user_code(self) -> bool:
+        """It may then use and change more than its arguments."""
+        return self.kind in (Kind.DECLARED, Kind.UNDECLARED) and not (self.info and self.info.hides_nothing)
+
 
 @dataclass(frozen=True)
 class Input:

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from cgbackend import scope
 from cgbackend.engines import Buffer, Engine
-from cgbackend.engines.engine import alias
+from cgbackend.engines.engine import alias, data_ptr
 from cgbackend.graphs import verify
 from cgbackend.graphs.verify import Trim
 from cgbackend.passes.trace import facts
 from cgbackend.program import rows
 from cgbackend.program.compile import Function
 from cgbackend.program.interpret import PieceGraph, Program
-from cgbackend.program.schedule import Sizes, Stage
+from cgbackend.program.schedule import Sizes, Stage, picker
 from cgbackend.scope import strict
 from cgbackend.scope.reasons import Reason
 
@@ -27,8 +27,11 @@ class Piecewise:
         self.graphs: list[PieceGraph | None] = []
         # A value owns its block of the pool until its last use is captured. From then on its address is enough.
         values = [*args, *program.blank]
+        follows_user_code = False
         for stage in program.stages:
-            self.graphs.append(self._prepare(engine, stage, values) if stage.captured else None)
+            graph = self._prepare(engine, stage, values) if stage.captured else None
+            self.graphs.append(self._checking(graph, stage, values) if graph and follows_user_code else graph)
+            follows_user_code |= stage.foreign
             for slot in stage.frees:
                 values[slot] = None
 
@@ -78,6 +81,27 @@ class Piecewise:
                 rows.copy_into(output, value)
 
         return PieceGraph(replay, [alias(values[slot.index]) for slot in stage.staged], outputs)
+
+    def _checking(self, graph: PieceGraph, stage: Stage, values: list[Any]) -> PieceGraph:
+        """If a tensor that the graph holds by address has moved during the step, the piece is called in its place."""
+        padded, function = self.padded, stage.code.at(stage.sizes(self.padded))
+        held = sorted(self.program.held.intersection(stage.input_slots))
+        pick = picker(held)
+        addresses = list(map(data_ptr, pick(values)))
+        others = {slot: alias(values[slot]) for slot in stage.input_slots if slot not in held}
+        are_new = [facts(node).root.op != "placeholder" for node in stage.output_nodes]
+
+        def replay_for(args: Sequence[Any]) -> None:
+            if list(map(data_ptr, pick(args))) == addresses:
+                return graph.replay()
+            inputs = [args[slot] if slot in held else others[slot] for slot in stage.input_slots]
+            results = stage.call_piece(function, padded, inputs)
+            for output, value, is_new in zip(graph.outputs, results, are_new, strict=True):
+                if is_new:
+                    rows.copy_into(output, value)
+            return None
+
+        return graph._replace(replay_for=replay_for) if held else graph
 
     def is_stale(self) -> bool:
         return False

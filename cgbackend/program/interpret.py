@@ -23,6 +23,8 @@ class PieceGraph(NamedTuple):
     replay: Callable[[], None]
     buffers: Sequence[Tensor]
     outputs: Sequence[Tensor]
+    replay_for: Callable[[Sequence[Any]], None] | None = None
+    """Stands in for `replay` after the user's code, which may have moved one of the step's arguments."""
 
 
 class Program(StageTable):
@@ -67,7 +69,10 @@ class Program(StageTable):
                         rows.fill(buffer, real[slot.index], self.padded_axes(slot.axes, sizes, padded), slot.filler)
                     else:
                         rows.copy_into(buffer, real[slot.index])
-                graph.replay()
+                if graph.replay_for:
+                    graph.replay_for(args)
+                else:
+                    graph.replay()
                 outputs = graph.outputs
             elif stage.captured and functions:
                 for slot in stage.staged if pads else ():

@@ -85,8 +85,7 @@ class Stage:
 
 
 def _is_foreign(segment: Segment) -> bool:
-    about = facts(segment.nodes[0])
-    return about.kind in (Kind.DECLARED, Kind.UNDECLARED) and not (about.info and about.info.hides_nothing)
+    return facts(segment.nodes[0]).runs_user_code
 
 
 class StageTable:

@@ -16,7 +16,7 @@ from cgbackend._torch import Check, Compare
 from cgbackend.config import Config
 from cgbackend.graphs.watch.op_state import stale_read, stale_read_in_whole
 from cgbackend.passes.probe import Unsupported
-from cgbackend.passes.trace import Kind, Trace, facts
+from cgbackend.passes.trace import Trace, facts
 from cgbackend.program.whole import Whole
 from cgbackend.scope import progress
 from cgbackend.traces.script import Script, write_script
@@ -99,10 +99,7 @@ class Record:
 
     @functools.cached_property
     def runs_user_code(self) -> bool:
-        if isinstance(self.graph, Whole):
-            return True
-        about = map(facts, self.graph.nodes)
-        return any(a.kind in (Kind.DECLARED, Kind.UNDECLARED) and not (a.info and a.info.hides_nothing) for a in about)
+        return isinstance(self.graph, Whole) or any(facts(node).runs_user_code for node in self.graph.nodes)
 
 
 def make_record(frontend: Frontend, code: types.CodeType, names: dict[str, Any], to_save: bool) -> Record:

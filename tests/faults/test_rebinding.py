@@ -88,6 +88,41 @@ def test_a_split_op_s_argument(twins):
     assert pair.steps(*[4] * 8)[-1] == "PIECEWISE"
 
 
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+@pytest.mark.parametrize("count", [3, 4])
+def test_a_split_op_moves_what_a_later_piece_reads(count, compiler, twins):
+    class Op(torch.nn.Module):
+        def forward(self, h):
+            if self.moves:
+                self.tensors[0].data = self.tensors[0] + 1
+            return h * 2
+
+    op = split_op(Op(), filler_safe=True)
+    model = Between(middle=lambda self, h: self.op(h) * self.scale, op=op, scale=torch.randn(WIDTH))
+    pair = twins(model, compiler=compiler)
+    pair.change(lambda model: vars(model.op).update(tensors=[model.scale], moves=False))
+    pair.warm(count)
+    for moves in (True, False, False, True, True, False):
+        pair.change(lambda model, moves=moves: setattr(model.op, "moves", moves))
+        pair.steps(count)
+    assert pair.steps(count, count)[-1] == pair.mode
+
+
+def test_a_split_op_sees_the_tensor_as_it_was_before_the_assignment(twins):
+    class Op(torch.nn.Module):
+        def forward(self, h):
+            return h + self.tensors[0]
+
+    model = with_two_buffers(lambda self, h: to_what_it_has(self, self.op(h)))
+    model.op = split_op(Op())
+    pair = twins(model)
+    pair.change(lambda model: setattr(model.scale, "data", model.other))
+    pair.change(lambda model: setattr(model.op, "tensors", [model.scale]))
+    pair.steps(4, 4, 4)
+    pair.change(lambda model: setattr(model, "other", torch.randn_like(model.other)))
+    assert pair.steps(4, 4) == ["NONE", "NONE"]
+
+
 def test_under_enable(device):
     """A hook that counts steps in a buffer, and scales the hidden states by that count."""
 
