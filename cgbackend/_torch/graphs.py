@@ -29,13 +29,10 @@ def host_calls() -> tuple[Any, ...]:
     return (attention._sdpa_kernel, attention._backend_from_string, *checks)
 
 
-REBINDING_NAMES = ("set_", "shallow_copy_data_")
-"""What `tensor.data = other` becomes in a graph, on torch 2.11 and on 2.14."""
-
-
 def is_rebinding(node: fx.Node) -> bool:
+    """What `tensor.data = other` becomes in a graph, on torch 2.11 and on 2.14."""
     name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-    return node.op in ("call_function", "call_method") and name in REBINDING_NAMES
+    return node.op in ("call_function", "call_method") and name in ("set_", "shallow_copy_data_")
 
 
 def is_part_of_rebinding(node: fx.Node) -> bool:

@@ -84,10 +84,6 @@ class Stage:
         return describe(nodes[0]) if len(nodes) == 1 else f"from {describe(nodes[0])} to {describe(nodes[-1])}"
 
 
-def _is_foreign(segment: Segment) -> bool:
-    return facts(segment.nodes[0]).runs_user_code
-
-
 class StageTable:
     """With `padded`, that symbol is larger inside captured stages than outside. `held` inputs are never copied."""
 
@@ -129,7 +125,7 @@ class StageTable:
             inputs = {arg: spec and spec.normal() for arg in taken for spec in [facts(arg).spec]}
             outputs = [node for node in segment.nodes if node in wanted and node not in self.slots]
             to_stage, strides = [], []
-            if _is_foreign(segment):  # it may write an input that it was not given, such as a cache on its module
+            if facts(segment.nodes[0]).runs_user_code:  # it may write an input that it was not given, such as its cache
                 staged = {node for node in staged if node.op != "placeholder"}
             for position, (arg, spec) in enumerate(inputs.items() if captured else ()):
                 assert spec is not None
@@ -201,7 +197,7 @@ class StageTable:
             about = facts(stage.segment.nodes[0])
             if about.kind is Kind.ATTENTION:  # a rewrite may have given its result other strides than eager's
                 strict.update(set(stage.outputs).intersection(returned))
-            stage.foreign = _is_foreign(stage.segment)
+            stage.foreign = about.runs_user_code
             if stage.foreign:
                 roots = {facts(target).root for target in about.writes}
                 stage.unwritten = [

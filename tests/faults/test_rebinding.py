@@ -102,9 +102,12 @@ def test_a_split_op_moves_what_a_later_piece_reads(count, compiler, twins):
     pair = twins(model, compiler=compiler)
     pair.change(lambda model: vars(model.op).update(tensors=[model.scale], moves=False))
     pair.warm(count)
+    modes = []
     for moves in (True, False, False, True, True, False):
         pair.change(lambda model, moves=moves: setattr(model.op, "moves", moves))
-        pair.steps(count)
+        modes += pair.steps(count)
+    # The change of `moves` drops a FULL graph, so there the first move is in a warm-up.
+    assert modes[0] == ("PIECEWISE" if pair.mode == "PIECEWISE" else "NONE")
     assert pair.steps(count, count)[-1] == pair.mode
 
 
@@ -121,6 +124,7 @@ def test_a_split_op_sees_the_tensor_as_it_was_before_the_assignment(twins):
     pair.steps(4, 4, 4)
     pair.change(lambda model: setattr(model, "other", torch.randn_like(model.other)))
     assert pair.steps(4, 4) == ["NONE", "NONE"]
+    assert Reason.REBOUND in cgbackend.stats().reasons
 
 
 def test_under_enable(device):
@@ -137,4 +141,5 @@ def test_under_enable(device):
     for _ in range(3):
         _, steps = generate_unwatched(*models, prompts(5, device=device), output_logits=True)
         assert set(steps) == {"NONE"}
+    assert Reason.REBOUND in cgbackend.stats().reasons
     check("the count", *(model.model.norm.count for model in models))

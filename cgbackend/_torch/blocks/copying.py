@@ -16,7 +16,7 @@ from torch._guards import ChainedSource, Source
 from cgbackend._torch.blocks.likeness import Likeness, Pairs, layout, require
 from cgbackend._torch.blocks.recording import Recording
 from cgbackend._torch.dynamo import _is_new
-from cgbackend._torch.graphs import REBINDING_NAMES, example, running_again
+from cgbackend._torch.graphs import example, is_rebinding, running_again
 from cgbackend._torch.guards import value_at
 
 _ORIGIN = "cgbackend_copy_of"
@@ -45,7 +45,8 @@ def is_older(variable: Any, block: Recording) -> bool:
 def can_be_copied(block: Recording, writes: dict[Any, Any]) -> bool:
     """`writes` has the variables whose attributes the trace has set."""
     names = [node.target if node.op == "call_method" else getattr(node.target, "__name__", "") for node in block.nodes]
-    if not block.nodes or not block.is_sealed or any(map(_reshapes_in_place, names)):
+    changes_layouts = any(map(_reshapes_in_place, names)) or any(map(is_rebinding, block.nodes))
+    if not block.nodes or not block.is_sealed or changes_layouts:
         return False
     given = {example(node).untyped_storage(): example(node) for node, kept in block.inputs.items() if kept}
     made: dict[Any, Tensor] = {}
@@ -70,10 +71,7 @@ def can_be_copied(block: Recording, writes: dict[Any, Any]) -> bool:
 
 def _reshapes_in_place(name: Any) -> bool:
     ops = getattr(torch.ops.aten, name.partition(".")[0], None) if re.match(r"[a-z]\w*_($|\.)", name) else None
-    if ops is None:
-        return False
-    tags = [tag for each in ops.overloads() for tag in getattr(ops, each).tags]
-    return torch.Tag.inplace_view in tags or ops.__name__ in REBINDING_NAMES
+    return ops is not None and any(torch.Tag.inplace_view in getattr(ops, each).tags for each in ops.overloads())
 
 
 class Copy:
