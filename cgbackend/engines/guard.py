@@ -1,5 +1,6 @@
 """What both engines watch for during a capture: anything that a replay would not repeat."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -66,6 +67,8 @@ class Guard(_torch.OpMode):
                 return _torch.run_kernel(op, self.device, args, kwargs)
         if registry.reads_host(op, args, kwargs):
             raise CaptureError(f"{name} reads a tensor's value on the host")
+        if name in ("aten::resize_", "aten::resize_as_") and _outgrows_its_contents(*args[:2]):
+            raise CaptureError(f"{name} moves a tensor's contents, which a capture would lose")
         inputs = tensors_in((args, kwargs))
         if name != "aten::lift_fresh":
             self.note(inputs, _torch.written_tensors(op, args, kwargs))
@@ -146,6 +149,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
+def _outgrows_its_contents(tensor: Tensor, shape: Tensor | Sequence[int]) -> bool:
+    count = math.prod(shape.shape if isinstance(shape, Tensor) else shape)
+    return 0 < tensor.untyped_storage().nbytes() < (tensor.storage_offset() + count) * tensor.element_size()
+
+
 def _watched(name: str) -> Callable[..., Any]:
     original = getattr(Tensor, name)
 
@@ -160,12 +168,19 @@ def _watched(name: str) -> Callable[..., Any]:
     return method
 
 
+def _resize_storage(storage: torch.UntypedStorage, nbytes: int) -> Any:
+    if capturing():  # it would free the contents now, and the writes that restore them are only recorded
+        raise CaptureError("a storage is resized, which a replay would not repeat")
+    return super(torch.UntypedStorage, storage).resize_(nbytes)
+
+
 def _patch(guard: Guard) -> None:
     """These calls bypass the dispatcher. While any thread captures they are replaced, and act on that thread only."""
     with _PATCH_LOCK:
         if not _WATCHING:
             methods = [(Tensor, name, _watched(name)) for name in ("tolist", "numpy", "data_ptr")]
-            for owner, name, method in (*methods, _torch.inductor_call_patch()):
+            resizing = torch.UntypedStorage, "resize_", _resize_storage
+            for owner, name, method in (*methods, resizing, _torch.inductor_call_patch()):
                 _ORIGINALS.setdefault((owner, name), vars(owner).get(name))
                 setattr(owner, name, method)
         _WATCHING.add(guard)

@@ -78,6 +78,33 @@ def test_inside_a_split_op(middle, twins):
     assert pair.steps(4, 4, 4, 4, 4)[-1] == "PIECEWISE"
 
 
+def freed_and_filled_again(self, h):
+    """As code that offloads or shards its weights does."""
+    contents, storage = self.scale + 1, self.scale.untyped_storage()
+    storage.resize_(0)
+    storage.resize_(contents.nbytes)
+    return h * self.scale.copy_(contents)
+
+
+def grown(self, h):
+    self.scale.resize_(len(self.scale) + WIDTH)[-WIDTH:] = self.scale[:WIDTH] + 1
+    return h * self.scale[-WIDTH:]
+
+
+@pytest.mark.parametrize("middle", [freed_and_filled_again, grown])
+def test_a_split_op_resizes_its_tensor(middle, twins):
+    class Op(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.randn(WIDTH))
+
+        def forward(self, h):
+            return middle(self, h)
+
+    pair = twins(Between(middle=lambda self, h: self.op(h), op=split_op(Op())))
+    assert pair.steps(4, 4, 4, 4, 4)[-1] == "PIECEWISE"
+
+
 def test_a_split_op_s_argument(twins):
     @split_op
     def swap(h, scale, other):
