@@ -1,50 +1,11 @@
 """llama.cpp on a Llama's weights, through its C interface. `pip install -e '.[peers]'` builds it."""
 
 import functools
-import re
 
-import gguf
 import llama_cpp
 import torch
 
-_NAMES = {
-    "embed_tokens": "token_embd",
-    "norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "q_proj": "attn_q",
-    "k_proj": "attn_k",
-    "v_proj": "attn_v",
-    "o_proj": "attn_output",
-    "gate_proj": "ffn_gate",
-    "up_proj": "ffn_up",
-    "down_proj": "ffn_down",
-}
-
-
-def write_gguf(model, path):
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("no_vocab")
-    for name, weight in model.named_parameters():
-        kind, layer = name.split(".")[-2], re.search(r"layers\.(\d+)", name)
-        if kind in ("q_proj", "k_proj"):  # llama.cpp rotates neighbours, where transformers rotates a head's halves
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        values = weight.detach().to(torch.float16 if weight.ndim == 2 else torch.float32).numpy()
-        writer.add_tensor(f"blk.{layer[1]}.{_NAMES[kind]}.weight" if layer else f"{_NAMES[kind]}.weight", values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+from bench.gguf_file import write_gguf
 
 
 @functools.cache

@@ -1,13 +1,11 @@
-"""The continuous-batching example in each of the five modes, and beside `generate_batch`."""
+"""The continuous-batching example in each of the five modes."""
 
-import copy
 import statistics
 
 import pytest
 import torch
 
-from bench import peers
-from bench.harness import CUDA, Contender, check, check_choices, record, seconds, take_turns
+from bench.harness import CUDA, check, record, seconds
 from bench.workloads import qwen_shaped, smol, tokens
 from cgbackend import Config, CUDAGraphMode
 from cgbackend.integrations.paged import PagedModel
@@ -53,25 +51,3 @@ def test_serving(benchmark):
     decode = {name: statistics.median(times) for name, times in samples.items()}
     ratios["median step, FULL over PIECEWISE"] = decode["PIECEWISE"] / decode["FULL_AND_PIECEWISE"]
     record(benchmark, f"Serving on {model.device.type}", totals, ratios)
-
-
-def test_beside_generate_batch(benchmark):
-    """Twelve prompts of 8 to 96 tokens arrive together, and each gets 48."""
-    model, new_tokens = qwen_shaped() if CUDA else smol(), 48
-    prompts = [row[: 8 * (index + 1)] for index, row in enumerate(tokens(model, 12, 96).tolist())]
-    length, exact = 96 + new_tokens, copy.deepcopy(model).float()
-    engine = Engine(PagedModel(model, 12 * length // 16), Config(max_num_seqs=12), length)
-    engine.runner.capture(progress=False)
-    peer = peers.by_generate_batch(model, 12, length)
-    calls = {
-        "generate_batch": lambda: peer(prompts, new_tokens, {}).tolist(),
-        "cgbackend": lambda: engine.generate(Request(prompt, new_tokens) for prompt in prompts),
-    }
-    for name, call in calls.items():
-        for prompt, output in list(zip(prompts, call(), strict=True))[::11]:
-            ids = torch.tensor([prompt + output], device=model.device)
-            logits = [each(ids[:, :-1], logits_to_keep=new_tokens).logits for each in (model, exact)]
-            check_choices(name, ids[:, -new_tokens:], *logits)
-    medians = take_turns({name: Contender(call) for name, call in calls.items()}, rounds=3, warm_ups=0)
-    ratio = medians["generate_batch"] / medians["cgbackend"]
-    record(benchmark, "The serving example", medians, {"cgbackend over generate_batch": (ratio, ">= 1.5")})

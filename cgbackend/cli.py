@@ -1,6 +1,7 @@
-"""`cgbackend demo`: generate text with a transformers model, eagerly and then replayed."""
+"""The `cgbackend` command: `demo` and `serve`."""
 
 import argparse
+import importlib.util
 import sys
 import time
 from collections import Counter
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 import cgbackend
+from cgbackend import releases
 from cgbackend.config import COMPILERS
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -18,7 +20,11 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="cgbackend")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    serve = commands.add_parser("serve", help="answer OpenAI's API with a model", add_help=False, allow_abbrev=False)
+    serve.add_argument("--compilation-config")
+    about = "generate text with a transformers model, eagerly and then replayed"
+    formatter = argparse.ArgumentDefaultsHelpFormatter
+    demo = commands.add_parser("demo", help=about, description=about, formatter_class=formatter)
     add = demo.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", type=str.strip, help="a hub name or a folder")
     add("--prompt", default="Explain in three sentences why the sky is blue.", help="the text to answer or continue")
@@ -34,7 +40,30 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--compiler", default="inductor", type=str.lower, choices=COMPILERS, help="eager needs no C++ compiler")
     add("--compare", action="store_true", help="print a table that also has reduce-overhead and the first calls")
     add("--explain", action="store_true", help="print cgbackend.explain() at the end")
-    args = parser.parse_args(argv)
+    args, others = parser.parse_known_args(argv)
+    if args.command == "serve":
+        _run_server(serve, args.compilation_config, others)
+    else:
+        _run_demo(demo, parser.parse_args(argv))
+
+
+def _run_server(parser: argparse.ArgumentParser, options: str | None, arguments: list[str]) -> None:
+    """`arguments` are those of `transformers serve`."""
+    try:
+        config = cgbackend.Config.from_options(options)
+    except ValueError as error:
+        parser.error(f"--compilation-config: {error}")
+    needed = ("transformers", "accelerate", "fastapi", "openai", "uvicorn")
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+        parser.error(f"the server needs {', '.join(missing)}: pip install 'cgbackend[serve]'")
+    if not releases.is_at_least("transformers", releases.OLDEST_FOR_BATCHING):
+        parser.error(f"the server needs transformers {releases.OLDEST_FOR_BATCHING} or later. Upgrade it")
+    with releases.requiring("transformers"):
+        from cgbackend.integrations.transformers.serving.command import serve
+    serve(config, arguments)
+
+
+def _run_demo(demo: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     if args.max_new_tokens < 1 or not args.prompt:
         demo.error("--prompt must not be empty, and --max-new-tokens must be at least 1")
     if args.compare and args.max_new_tokens < 3:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 
 OLDEST = {"torch": "2.11", "transformers": "5.17"}
+OLDEST_FOR_BATCHING = "5.27"
+"""Of transformers, for continuous batching and the server. Earlier releases keep their paged cache in other ways."""
 NEWEST_TESTED = {"torch": "2.14", "transformers": "5.27"}
 
 
@@ -26,6 +28,10 @@ def requiring(library: str) -> Iterator[None]:
             f"{library} {found} lacks an API that cgbackend uses: {error}. "
             f"Install a release from {OLDEST[library]} to {NEWEST_TESTED[library]}, or a newer cgbackend"
         ) from error
+
+
+def is_at_least(library: str, release: str) -> bool:
+    return _numbers(importlib.import_module(library).__version__) >= _numbers(release)
 
 
 def _numbers(version: str) -> list[int]:

@@ -17,7 +17,7 @@ from cgbackend.ops.registry import define_kernel
 
 RANKED_ON_CUDA = 256
 """A graph cannot size a tensor by a setting, so on CUDA the op always ranks this many tokens."""
-_NO_PROBABILITIES = "probability tensor contains either `inf`, `nan` or element < 0"
+NO_PROBABILITIES = "probability tensor contains either `inf`, `nan` or element < 0"
 
 
 class Settings(NamedTuple):
@@ -44,12 +44,12 @@ def noise_dtype(device: torch.device) -> torch.dtype:
     return torch.float64 if device.type == "cpu" else torch.float32
 
 
-def draw_noise(noise: Tensor) -> None:
+def draw_noise(noise: Tensor, generator: torch.Generator | None = None) -> None:
     """On the CPU, only the uniform numbers behind it. Their logarithms take most of the time, and few are needed."""
     if noise.is_cuda:
-        noise.exponential_()
+        noise.exponential_(generator=generator)
     else:
-        noise.uniform_()
+        noise.uniform_(generator=generator)
 
 
 def can_choose(settings: Settings, device: torch.device) -> bool:
@@ -85,7 +85,7 @@ def _on_the_host(logits: Tensor, rows: choice.Rows, seen: Tensor, noise: Tensor,
         return scores.argmax(-1)
     scores /= settings.temperature
     if not scores.amax(-1).isfinite().all():
-        raise RuntimeError(_NO_PROBABILITIES)
+        raise RuntimeError(NO_PROBABILITIES)
     if 0 < settings.top_k < scores.shape[1]:
         scores.masked_fill_(scores < scores.topk(int(settings.top_k)).values[:, -1:], -torch.inf)
     if settings.top_p < 1:
@@ -102,7 +102,7 @@ def _on_the_device(logits: Tensor, *state: Any) -> Tensor:
     penalty, temperature, top_k, top_p, min_p = settings.unbind()
     scores = _scores(logits[:, -1], rows, seen, penalty) / torch.where(temperature > 0, temperature, 1)
     best = scores.topk(min(RANKED_ON_CUDA, scores.shape[1])).values
-    _torch.assert_on_device(best[:, 0].isfinite().all() | (temperature == 0), _NO_PROBABILITIES)
+    _torch.assert_on_device(best[:, 0].isfinite().all() | (temperature == 0), NO_PROBABILITIES)
     kth = best.index_select(1, (top_k.long().clamp(1, best.shape[1]) - 1).view(1))
     weights = (scores - best[:, :1]).exp().masked_fill((scores < kth) & (top_k > 0), 0)
     is_dropped = _outside_nucleus(scores, weights, best, top_p) | (weights < min_p)

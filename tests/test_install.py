@@ -7,7 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from tests.serving.server import Chat, running, save_chat_model
+from tests.serving.test_generate_batch import supported
 from tests.test_docs import blocks
 
 ROOT = Path(__file__).parent.parent
@@ -70,6 +73,19 @@ def test_the_readme_s_example(site):
     assert output.startswith("The capital of France is ")
     assert "Verdict: 90% of steps ran FULL" in output
     assert Path(output.splitlines()[-1]).is_relative_to(site)
+
+
+@supported
+@pytest.mark.inductor
+def test_the_commands(site, tmp_path):
+    """With their default options, on a tiny model."""
+    command, model = site / "bin" / "cgbackend", save_chat_model(tmp_path / "model")
+    outside = {"cwd": site, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert "the same as eager's" in run(command, "demo", "--model", model, "--max-new-tokens", 4, **outside)
+    with running([command, "serve", model], tmp_path / "log", **outside) as server:
+        chat = Chat(server, model, "cuda" if torch.cuda.is_available() else "cpu")
+        assert chat.answer("Hello") == chat.eager("Hello")
+        assert chat.counts()["FULL"] >= 7
 
 
 def test_the_entry_point(site):

@@ -17,10 +17,10 @@ def tensor_at(
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
 
-def over_storage(memory: Tensor, shape: Sequence[int]) -> Tensor:
-    """A contiguous tensor at the start of `memory`. It is not a view, whose base Dynamo would trace as well."""
+def over_storage(memory: Tensor, shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
+    """A tensor at the start of `memory`, contiguous by default. It is no view, whose base Dynamo would trace too."""
     with inference_mode(False):
-        return memory.new_empty(0).set_(memory.untyped_storage(), 0, shape)  # type: ignore[call-overload]
+        return memory.new_empty(0).set_(memory.untyped_storage(), 0, shape, strides)  # type: ignore[call-overload]
 
 
 def part_of(memory: Tensor, start: int, nbytes: int, dtype: torch.dtype) -> Tensor:

@@ -158,6 +158,16 @@ class Reason(enum.StrEnum):
     )
     OTHER_DEVICE = "FULL is ruled out by work on another device", "Move the tensor to the model's device."
 
+    # Why `enable` replays nothing in continuous batching.
+    NOT_BATCHED = (
+        "continuous batching cannot use our paged attention, so transformers' own step runs",
+        "Remove the cause, or call generate().",
+    )
+    BATCH_UNTRACED = (
+        "the model is not one graph, so continuous batching runs it uncompiled",
+        "Move what Dynamo cannot trace out of the model's forward and hooks, or into a split_op.",
+    )
+
     # Why `enable` decodes on the growing cache.
     CACHE_CHOSEN = (
         "cache_implementation asks for a growing cache",

@@ -5,6 +5,7 @@ from typing import Any
 
 from cgbackend.config import Config
 from cgbackend.dropin.graph import backend_for
+from cgbackend.integrations.transformers.batching.stepper import Steppers
 from cgbackend.integrations.transformers.static_cache.exchange import LONGEST_STEP
 from cgbackend.integrations.transformers.static_cache.inspection import InspectingFrontend
 from cgbackend.integrations.transformers.static_cache.memory import Shelf
@@ -24,16 +25,19 @@ class Enabled(Session):
         self.traced_drafts = TracedCalls(model, InspectingFrontend(for_drafts), backend_for(for_drafts))
         """For steps that verify drafted tokens. Apart, since short prompts would otherwise count as such steps."""
         self.scope = self.new_scope(model)
+        self.steppers = Steppers(model, self.steps.stand_ins, config, self.scope)
         self.warmed_up: list[Any] = []
         """The requests that calls of `warm_up` have covered."""
         self.is_on = True
 
     def release_memory(self) -> None:
         self.shelf.release()
+        self.steppers.release_memory()
 
     def close(self) -> None:
         self.is_on = False
         self.steps.stand_ins.hub.put_back()
         self.release_memory()
+        self.steppers.close()
         self.traced.forget()
         self.traced_drafts.forget()

@@ -12,6 +12,7 @@ from transformers import GenerationMixin
 from cgbackend import _torch, releases
 from cgbackend.config import Config
 from cgbackend.integrations.transformers import generation
+from cgbackend.integrations.transformers.batching import entries
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.ops import registry
 
@@ -19,6 +20,8 @@ _ENTRIES: dict[str, Callable[..., Any]] = {
     "generate": generation.generate,
     "_prepare_cache_for_generation": generation.prepare_cache,
     "forward": generation.forward,
+    "generate_batch": entries.generate_batch,
+    "init_continuous_batching": entries.init_manager,
 }
 _PRIVATE_NAMES = (
     "_can_compile_fullgraph",

@@ -3,6 +3,7 @@
 They stand in for the length of a traced decode step, so no other call or thread sees them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,16 @@ _GROUPS_ON_DEVICE = () if torch.version.hip else (9, 10)
 
 Swap = tuple[Any, str, Any, Any]
 """An object, the name of its attribute, the attribute's value, and its value during a step."""
+
+
+def call_with(swaps: list[Swap], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        for owner, name, _, replacement in swaps:
+            setattr(owner, name, replacement)
+        return function(*args, **kwargs)
+    finally:
+        for owner, name, original, _ in swaps:
+            setattr(owner, name, original)
 
 
 def attention_for_steps(part: Any) -> str | None:

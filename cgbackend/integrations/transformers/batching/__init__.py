@@ -1,0 +1,13 @@
+"""transformers' continuous batching, with its steps run through a Runner.
+
+The scheduler, the allocation of blocks, prefix sharing and cancellation stay transformers'. Only the step is ours: it
+reads and writes their cache through our paged kernels, and so needs none of their masks or lists of indices.
+
+| File | Job |
+|---|---|
+| `entries` | what stands in for `generate_batch` and `init_continuous_batching` |
+| `settings` | what our step cannot serve, and how many blocks the cache gets |
+| `manager` | transformers' manager and batch processor, with our step |
+| `stepper` | the model, its Runner and the cache that they last used |
+| `drawing` | the draw of a token for each row, as one op |
+"""

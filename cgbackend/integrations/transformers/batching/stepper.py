@@ -1,0 +1,245 @@
+"""The model's steps on a cache of transformers' continuous batching, and what is kept between its managers."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cgbackend import _torch, scope
+from cgbackend.config import Config
+from cgbackend.dispatch import Batch
+from cgbackend.integrations.paged import PagedModel
+from cgbackend.integrations.paged.attention import PAGED
+from cgbackend.integrations.transformers.static_cache.memory import is_ample
+from cgbackend.integrations.transformers.static_cache.stand_ins import StandIns, call_with
+from cgbackend.runner.runner import Runner
+from cgbackend.scope import Scope, forking, strict
+from cgbackend.scope.reasons import Reason
+
+LEAST_TABLE_WIDTH = 32
+_KEPT_MANAGER = "_cached_continuous_batching_manager"
+
+
+class Refused(Exception):
+    """Its text says why our step cannot serve this model with these settings."""
+
+
+class Span(NamedTuple):
+    """One request's part of a step."""
+
+    tokens: list[int]
+    start: int
+    """The position of the first of them."""
+    blocks: list[int]
+    is_last: bool
+    """It ends the request's known tokens, so the next is chosen from its logits."""
+
+
+class _Layer(NamedTuple):
+    k: Tensor
+    v: Tensor
+    window: int | None
+
+
+class _OnOwnModules(PagedModel):
+    """Runs the user's modules and not copies, so that each step sees their hooks and adapters as they are then."""
+
+    def __init__(self, model: Any, stand_ins: StandIns, page_size: int) -> None:
+        super().__init__(model, 1, page_size)
+        caches: Any = self.caches
+        self.windows: list[int | None] = [cache.window for cache in caches]
+        self.key_kinds: set[tuple[int, int, torch.dtype]] = {(*cache.k.shape[2:], cache.k.dtype) for cache in caches}
+        """The heads, the head size and the type of each layer's keys."""
+        del self.caches
+        self.model, self.stand_ins = model, stand_ins
+
+    def step(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        block_table: Tensor,
+        query_start_loc: Tensor,
+        seq_lens: Tensor,
+        logits_indices: Tensor,
+    ) -> Tensor:
+        """A trace holds no change of the configs, so generate() in another thread keeps its own attention."""
+        inputs = input_ids, positions, slots, block_table, query_start_loc, seq_lens, logits_indices
+        swaps = self.stand_ins.swaps(self.caches[0].k, input_ids.shape[0])  # type: ignore[arg-type]
+        for part in self.stand_ins.parts:
+            swaps.append((part.config, "_attn_implementation_internal", part.config._attn_implementation, PAGED))
+        return call_with(swaps, self.forward, *inputs)
+
+
+class _CountedAs(Runner):
+    def __init__(self, owner: Scope, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._scope = owner
+
+
+class Stepper:
+    """It serves one manager at a time."""
+
+    def __init__(self, owner: "Steppers", page_size: int) -> None:
+        model = self.model = owner.model
+        self.config, self.scope, self.lock, self.page_size = owner.config, owner.scope, owner.lock, page_size
+        self.paged, self.outline = _OnOwnModules(model, owner.stand_ins, page_size), _outline(model, page_size)
+        text_config = model.config.get_text_config()
+        self.windows, self.positions = self.paged.windows, getattr(text_config, "max_position_embeddings", None) or 0
+        if len(self.windows) != text_config.num_hidden_layers or len(self.paged.key_kinds) > 1:
+            raise Refused("its layers do not each keep keys of one shape and type")
+        ((self.heads, self.head_size, self.dtype),) = self.paged.key_kinds
+        self.page_bytes = page_size * self.heads * self.head_size * self.dtype.itemsize
+        self.block_bytes = 2 * len(self.windows) * self.page_bytes
+        self.cache: Any = None
+        self.address = 0
+        """Of the cache's memory, when the layers got their parts of it."""
+        self.runner: Runner | None = None
+        self.table_width = 0
+        self.is_one_graph = True
+
+    def attach(self, cache: Any, max_requests: int) -> None:
+        if cache is not self.cache:
+            self.cache, self.address = cache, 0
+        if max_requests > self.config.max_num_seqs:
+            self.config, self.runner = dataclasses.replace(self.config, max_num_seqs=max_requests), None
+        self.is_one_graph = True
+
+    def detach(self) -> None:
+        """Its memory is freed, and with that the FULL graphs."""
+        self.cache, self.address, self.paged.caches = None, 0, []  # type: ignore[assignment]
+
+    def capture(self) -> None:
+        with scope.entered(self.scope):
+            try:
+                self._prepared(0).capture()
+            except _torch.TracingError as error:
+                self._give_up_tracing(error)
+
+    def run(self, spans: Sequence[Span]) -> Tensor:
+        """Logits with a row for each span. Those of the spans that are last come first, and the others mean nothing."""
+        tensors = _tensors(spans, self.page_size)
+        num_tokens = len(tensors["input_ids"])
+        with self.lock, scope.entered(self.scope):
+            runner = self._prepared(tensors["block_table"].shape[1])
+            if self.is_one_graph:
+                try:
+                    return runner.run(Batch(num_tokens, len(spans), num_tokens == len(spans)), **tensors)
+                except _torch.TracingError as error:
+                    self._give_up_tracing(error)
+            scope.count_uncaptured(Reason.BATCH_UNTRACED)
+            return self.paged.step(**{name: tensor.to(self.model.device) for name, tensor in tensors.items()})
+
+    def _give_up_tracing(self, error: Exception) -> None:
+        scope.note(Reason.BATCH_UNTRACED, str(error).partition("\n")[0])
+        strict.refuse_fallback(Reason.BATCH_UNTRACED)
+        self.is_one_graph = False
+
+    def _prepared(self, blocks: int) -> Runner:
+        """For a step whose longest request has this many blocks."""
+        memory = self.cache.cache_tensor
+        if memory.data_ptr() != self.address:  # `pause(release_memory=True)` may move it
+            self.paged.caches, self.address = self._layers(memory), memory.data_ptr()  # type: ignore[assignment]
+        if self.runner is None or blocks > self.table_width:
+            usual = max(LEAST_TABLE_WIDTH, -(-self.positions // self.page_size))
+            self.table_width = usual if blocks <= usual else 2 * blocks
+            inputs = self.paged.inputs(self.table_width)
+            self.runner = _CountedAs(self.scope, self.paged.step, self.config, inputs, device=self.model.device)
+        return self.runner
+
+    def _layers(self, memory: Tensor) -> list[_Layer]:
+        """A block has a page of keys and then one of values for each layer in turn, as transformers lays it out."""
+        shape = len(memory) // self.block_bytes, self.page_size, self.heads, self.head_size
+        strides = self.block_bytes // self.dtype.itemsize, self.heads * self.head_size, self.head_size, 1
+        pages = []
+        for start in range(0, self.block_bytes, self.page_bytes):
+            part = _torch.over_storage(_torch.part_of(memory, start, len(memory) - start, self.dtype), shape, strides)
+            _torch.mark_static_address(part)
+            _torch.mark_dynamic(part, 0)  # so one trace serves a cache of any size
+            pages.append(part)
+        return list(map(_Layer, pages[::2], pages[1::2], self.windows))
+
+
+def _tensors(spans: Sequence[Span], page_size: int) -> dict[str, Tensor]:
+    """The step's inputs, on the host."""
+    lengths, starts = np.array([(len(span.tokens), span.start) for span in spans]).T
+    ends = lengths.cumsum()
+    table = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
+    for row, span in zip(table, spans, strict=True):
+        row[: len(span.blocks)] = span.blocks
+    owners = np.arange(len(spans)).repeat(lengths)
+    positions = np.arange(ends[-1]) + (starts + lengths - ends)[owners]
+    chosen_from = ends[[span.is_last for span in spans]] - 1
+    arrays = {
+        "input_ids": np.array(list(itertools.chain.from_iterable(span.tokens for span in spans)), np.int64),
+        "positions": positions,
+        "slots": table[owners, positions // page_size].astype(np.int64) * page_size + positions % page_size,
+        "block_table": table,
+        "query_start_loc": np.concatenate([[0], ends]).astype(np.int32),
+        "seq_lens": (starts + lengths).astype(np.int32),
+        "logits_indices": np.concatenate([chosen_from, np.zeros(len(spans) - len(chosen_from), np.int64)]),
+    }
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+class Steppers:
+    """One enabled model's. Each manager borrows one, and the last that came back is kept with its traces and graphs."""
+
+    def __init__(self, model: Any, stand_ins: StandIns, config: Config, owner: Scope) -> None:
+        self.model, self.stand_ins, self.config, self.scope = model, stand_ins, config, owner
+        self.lock = forking.new_lock()
+        """Held for a step. One that runs uncompiled does change the model's configs while it lasts."""
+        self.spare: collections.deque[Stepper] = collections.deque(maxlen=1)
+        """A deque needs no lock, which a finalizer could not take."""
+        self.refusal: tuple[Any, str] = None, ""
+        """The last, with the outline that it was for."""
+
+    def take(self, page_size: int) -> Stepper:
+        """Raises Refused for a model that paging would get wrong."""
+        outline = _outline(self.model, page_size)
+        with contextlib.suppress(IndexError):
+            if (stepper := self.spare.pop()).outline == outline:
+                return stepper
+        if self.refusal[0] != outline:
+            try:
+                return Stepper(self, page_size)
+            except torch.OutOfMemoryError:
+                raise  # it says nothing of the model
+            except Exception as error:  # the self-check runs the model's code in a way that it may not expect
+                self.refusal = outline, str(error).removeprefix("PagedModel cannot run this model: ")
+        raise Refused(self.refusal[1])
+
+    def put(self, stepper: Stepper) -> None:
+        """A small cache stays with it, so that the next call replays the same FULL graphs."""
+        if stepper.cache is not None and not is_ample(stepper.cache.cache_tensor.nbytes, self.model):
+            stepper.detach()
+        self.spare.append(stepper)
+
+    def release_memory(self) -> None:
+        with contextlib.suppress(IndexError):
+            stepper = self.spare.pop()
+            stepper.detach()
+            self.spare.append(stepper)
+
+    def close(self) -> None:
+        """A manager that the model keeps for its next call would go on with our step."""
+        if getattr(kept_manager(self.model), "steppers", None) is self:
+            delattr(self.model, _KEPT_MANAGER)
+        self.spare.clear()
+
+
+def kept_manager(model: Any) -> Any:
+    """After a call with `persistent_manager=True`, every later one gets this manager, whatever its settings."""
+    return vars(model).get(_KEPT_MANAGER)
+
+
+def _outline(model: Any, page_size: int) -> Any:
+    """If this changes, the model is checked anew."""
+    kinds = list(map(type, model.modules()))
+    return page_size, model.device, model.dtype, repr(model.config.to_dict()), kinds
