@@ -22,6 +22,7 @@ from tests.ranks import free_port
 
 CGBACKEND = (sys.executable, "-m", "cgbackend.cli", "serve")
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1", "DO_NOT_TRACK": "1"}
+NO_HUB_KERNELS = {"USE_HUB_KERNELS": "0"}  # on a GPU, transformers would download them
 
 
 @dataclass
@@ -56,7 +57,7 @@ def running(command, log, timeout=900, **options):
     import openai
 
     port = free_port()
-    env = options.pop("env", os.environ) | NO_TELEMETRY
+    env = options.pop("env", os.environ) | NO_TELEMETRY | NO_HUB_KERNELS
     with open(log, "wb") as output:
         process = subprocess.Popen(
             [*map(str, command), "--port", str(port)], stdout=output, stderr=output, env=env, **options
