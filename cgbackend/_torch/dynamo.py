@@ -28,6 +28,12 @@ def frame_being_compiled() -> Any:
     return context.traced_code[0] if context is not None and context.traced_code else None
 
 
+def names_in_traced_code() -> set[str]:
+    """The globals and attributes that the functions of the frame being compiled mention."""
+    context = torch._guards.TracingContext.try_get()
+    return {name for code in (context.traced_code if context else ()) for name in code.co_names}
+
+
 def passed_on_by_dynamo(kind: type[Exception], message: str) -> Exception:
     """An error of this kind for a backend to raise. Dynamo would wrap an ordinary one in its own."""
     return type(kind.__name__, (ShortenTraceback, kind), {})(message, first_useful_frame=None)
