@@ -15,7 +15,8 @@ from cgbackend import _torch
 from cgbackend.ops import registry
 from cgbackend.ops.registry import OpInfo
 from cgbackend.passes.devices import gpus_of, split_by_device
-from cgbackend.passes.floats import replace_floats
+from cgbackend.passes.floats import is_number, replace_floats
+from cgbackend.passes.host_numbers import move_numbers_to_host
 from cgbackend.passes.host_scalars import move_host_scalars
 from cgbackend.passes.operators import mend_operators
 from cgbackend.passes.probe import SDPA, Probe, Unsupported, call_target, probe
@@ -130,6 +131,9 @@ class _Lowering:
         if self.scope or self.inference_depth or self.grad != torch.is_grad_enabled() or len(self.in_inference) > 1:
             raise Unsupported(Reason.GLOBAL_MODE)
         trace.inference = True in self.in_inference
+        floats = [item.node for old, item in zip(placeholders, trace.inputs, strict=True) if _torch.wraps_scalar(old)]
+        if floats and len(gpus_of(trace)) <= 1:
+            move_numbers_to_host(trace, floats, {node for node, value in self.fakes.items() if is_number(value)})
         trace.remove_dead_nodes()
         if len(gpus_of(trace)) <= 1:
             move_host_scalars(trace)

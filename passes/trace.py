@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,6 +75,17 @@ class View:
     offset: Size
 
 
+@dataclass(frozen=True)
+class HostNumbers:
+    """The inputs that no caller passes, since they follow from the call's Python floats."""
+
+    function: fx.GraphModule
+    """From the call's arguments and the symbols' values to those inputs."""
+    positions: range
+    symbols: frozenset[sympy.Symbol]
+    """The sizes that they depend on."""
+
+
 @dataclass
 class Trace:
     graph: fx.Graph
@@ -93,7 +104,8 @@ class Trace:
     inference: bool = False
     """The whole graph sits inside `torch.inference_mode`."""
     inner: list[tuple[int, str]] = field(default_factory=list)
-    """The last inputs lie inside tensor subclasses. For each, the position of that input and the attributes to read."""
+    """The inputs after Dynamo's lie inside tensor subclasses. For each, that input's position and the attributes."""
+    numbers: HostNumbers | None = None
     rebindings: list[tuple[int, int]] = field(default_factory=list)
     """Pairs of inputs' positions. Each call sets the first one's `data` to the second, which no node does."""
     findings: Any = None
@@ -109,9 +121,16 @@ class Trace:
 
     def with_inner_inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Dynamo passes a subclass, and the table what is inside it as well."""
-        if len(args) == len(self.inputs):
+        if len(args) + (len(self.numbers.positions) if self.numbers else 0) == len(self.inputs):
             return args
         return (*args, *(operator.attrgetter(path[1:])(args[index]) for index, path in self.inner))
+
+    def with_numbers(self, args: Sequence[Any], sizes: tuple[int, ...]) -> Sequence[Any]:
+        """Raises what the model's arithmetic on its floats raises."""
+        if self.numbers is None:
+            return args
+        position = self.numbers.positions.start
+        return (*args[:position], *self.numbers.function.forward(args, sizes), *args[position:])
 
     def output_nodes(self) -> list[fx.Node]:
         found = (out.base if isinstance(out, View) else out for out in self.outputs)

@@ -72,6 +72,7 @@ class Executor:
     ) -> tuple[list[Any], CUDAGraphMode]:
         """The graph's outputs, and the mode that gave them. With `has_warmed_up`, an eager call has had that turn."""
         engine, reason = self.engine, step.reason
+        args = self.trace.with_numbers(args, sizes)
         if self.has_collective:  # under `torch.compile`, other scopes than the first share this executor
             scope.current().has_peers = True
         if self.config.strict:
@@ -333,6 +334,7 @@ class Executor:
     ) -> Entry | None:
         """Compile what the route needs, and capture its graphs if it has any. A warm-up runs inside `no_effect`."""
         scope.count_executor(self)
+        args = self.trace.with_numbers(args, sizes)
         variant = self.variants.get(route.mode, route.whole, args)
         variant.program.functions(sizes, route.padded or sizes)
         if route.mode is NONE or self._blocked(route):
@@ -361,7 +363,8 @@ class Executor:
         return entry
 
     def would_replay(self, entry: Entry, args: Sequence[Any], route: Route) -> bool:
-        found = self._find(route, args, self.read_sizes(args))
+        sizes = self.read_sizes(args)
+        found = self._find(route, self.trace.with_numbers(args, sizes), sizes)
         return found.entry is entry and entry.graphs is not None and not entry.graphs.is_stale()
 
 

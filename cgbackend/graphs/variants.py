@@ -63,6 +63,8 @@ class Variants:
         roots = trace.written_roots()
         self.written = [index for index, item in enumerate(trace.inputs) if item.node in roots]
         self.static = {index for index in self.tensors if trace.inputs[index].static}
+        self.given = [index for index in self.tensors if not trace.numbers or index not in trace.numbers.positions]
+        """The tensors that come from the caller."""
 
     def get(self, mode: CUDAGraphMode, whole: bool, args: Sequence[Any]) -> Variant:
         """With `whole`, the program is cut at attention only."""
@@ -75,7 +77,7 @@ class Variants:
     def _overlaps(self, args: Sequence[Any]) -> Overlaps:
         """No guard of a trace covers these."""
         groups: dict[int, list[int]] = {}
-        for index in self.tensors if self.written else ():
+        for index in self.given if self.written else ():
             groups.setdefault(id(args[index].untyped_storage()), []).append(index)
         shared = (group for group in groups.values() if len(group) > 1)
         return tuple(tuple(group) for group in shared if any(index in self.written for index in group))

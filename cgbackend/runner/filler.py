@@ -104,6 +104,8 @@ class PaddedGraph:
     def _judge(self, columns: dict[int, Column]) -> str | None:
         for node, why in self.proof.unsafe.items():
             return f"{describe(node)}: {why}"
+        if self.trace.numbers and self.trace.numbers.symbols & {TOKENS, REQS}:
+            return f"arithmetic on a Python float: {SIZE_AS_VALUE}"
         for index, column in columns.items():
             spec = facts(self.trace.inputs[index].node).spec
             size = spec.shape[column.declared.axis] if spec else None
