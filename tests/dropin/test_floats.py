@@ -269,16 +269,19 @@ def test_a_runner_captures_ahead_for_every_value(skip_guards, device):
 
 
 def test_a_runner_does_not_multiply_a_float_by_a_padded_length(device):
+    """The length comes in only once the float is an input, so the first traces have found the model safe to pad."""
+
     class ByLength(torch.nn.Linear):
         def forward(self, x):
-            return super().forward(x) * (self.strength * x.shape[0])
+            return super().forward(x) * (self.strength * (x.shape[0] if self.by_length else 1))
 
     model, x = ByLength(8, 8, device=device), torch.randn(3, 8, device=device)
     runner = Runner(model, Config(compiler="eager"), {"x": PerToken(torch.float32, 8)})
     with counting() as steps:
-        for model.strength in VALUES:
+        for turn, model.strength in enumerate(VALUES):
+            model.by_length = turn >= 3
             assert_close(runner.run(Batch(3, 3, True), x=x), model(x))
-    assert steps["FULL"] >= 3 and cgbackend.stats().reasons[Reason.EXACT_SIZES]
+    assert steps["FULL"] == 3 and cgbackend.stats().reasons[Reason.EXACT_SIZES]
 
 
 def test_beside_a_tensor_subclass(device):
