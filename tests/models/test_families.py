@@ -1,6 +1,6 @@
 """Each family under `model.compile`, through both caches.
 
-Each must reach the modes in its row of docs/models.md. With `-s`, each test prints that row.
+Each must reach the modes in its row of docs/models.md. With `-s`, each test prints its modes and reasons.
 """
 
 import functools
@@ -26,11 +26,11 @@ def documented_modes():
     text = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     table = text[text.index("| Family |") :].partition("\n\n")[0]
     rows = [[cell.strip(" `") for cell in line.split("|")[1:]] for line in table.splitlines()[2:]]
-    return {row[0]: row[2:5] for row in rows}
+    return {name: row[1:4] for row in rows for name in row[0].split("`, `")}
 
 
 def test_the_table_has_a_row_for_each_family():
-    assert list(documented_modes()) == list(FAMILIES)
+    assert sorted(documented_modes()) == sorted(FAMILIES)
 
 
 def usual(steps):

@@ -1,6 +1,6 @@
 """A simulated GPU under torch's real CUDA build. Start Python on it with `python -m tests.simgpu`.
 
-docs/simulator.md says what it can and cannot show.
+docs/cuda.md says what it can and cannot show.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Each rule of stream capture, broken. docs/simulator.md gives the source of each."""
+"""Each rule of stream capture, broken. docs/cuda.md gives the source of each."""
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
