@@ -38,7 +38,7 @@ def move_numbers_to_host(trace: Trace, floats: Collection[fx.Node], numbers: Col
 
 
 def _find_work(trace: Trace, floats: Collection[fx.Node], numbers: Collection[fx.Node]) -> list[fx.Node]:
-    written = trace.written_roots()
+    written, returned = trace.written_roots(), set(trace.output_nodes())
     readable = set(floats) - written
     known: set[fx.Node] = set()
     """The nodes that the host can run, such as the square root of a size."""
@@ -52,7 +52,9 @@ def _find_work(trace: Trace, floats: Collection[fx.Node], numbers: Collection[fx
             is_host_scalar = spec is not None and not spec.shape and spec.device.type == "cpu" and node not in written
             if node in numbers:
                 known.add(node)
-            if (node in numbers or is_host_scalar) and not work.isdisjoint(sources):
+            follows_a_float = not work.isdisjoint(sources) and (node in numbers or is_host_scalar)
+            # Dynamo returns a float as such a tensor, also one that has turned out to be a constant.
+            if follows_a_float or (is_host_scalar and node in returned):
                 work.add(node)
     for node in reversed(list(trace.nodes)):
         if node in work:

@@ -109,6 +109,15 @@ def test_any_arithmetic_among_numbers_is_done_before_the_replay(case, device):
     assert (steps, after.traces, after.captures) == ({"FULL": len(PAIRS)}, before.traces, before.captures)
 
 
+def test_a_returned_float_that_never_changes(device):
+    fast = compiled(lambda x, a, b: (x * a, b * 2), dynamic=True, cudagraph_mode="FULL")
+    x = torch.tensor(ROW, device=device)
+    with counting() as steps:
+        for value in VALUES:
+            assert_same(fast(x, value, 0.25), (x * value, 0.5))
+    assert steps == {"NONE": 2, "FULL": 5}
+
+
 def test_nan_gives_python_s_values(device):
     """`max` keeps its first argument, where torch's gives NaN. One NaN arises in the call, and one is given."""
 
