@@ -38,7 +38,7 @@ test: install
 test-all: install
 	$(RUN) $(PYTEST)
 
-# The CUDA tests, on a simulated GPU: see docs/simulator.md. Real weights are slow there, so hub tests are left to a GPU.
+# The CUDA tests, on a simulated GPU: see docs/cuda.md. Real weights are slow there, so hub tests are left to a GPU.
 test-cuda: install
 	$(RUN) -m tests.simgpu $(PYTEST) -k 'cuda or simgpu' -m 'not slow and not hub' $(TESTS)
 

@@ -62,7 +62,7 @@ def test_python_blocks(program, need, tmp_path, monkeypatch, as_installed):
 def test_shell_blocks(commands):
     """As written, but on free ports, and with `make test` cut down to one test so that it does not run itself."""
     port = free_port()
-    commands = commands.replace("examples.service", f"examples.service --port {port}").replace(":8000", f":{port}")
+    commands = commands.replace("8000", str(port))
     env = os.environ | LOOPBACK_ONLY | {"PYTEST_ADDOPTS": "-k test_links", "PET_MASTER_PORT": str(port)}
     env["PATH"] = os.path.dirname(sys.executable) + os.pathsep + env["PATH"]
     with subprocess.Popen(["bash", "-ec", commands], cwd=ROOT, env=env, start_new_session=True) as shell:

@@ -13,7 +13,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 import cgbackend
 from cgbackend import releases
 from cgbackend.scope.reasons import Reason
-from tests.helpers import counting, details, tiny_model
+from tests.helpers import counting, details, loaded_twins, tiny_model
+from tests.models.test_as_loaded import hub  # noqa: F401
 
 SIZES = {"compiler": "eager", "cudagraph_capture_sizes": [1, 4, 16, 64]}
 NEW = 6
@@ -196,6 +197,23 @@ class TestSteps:
             assert batched(model, PROMPTS, small()) == one_by_one(plain, PROMPTS)
         assert not steps
 
+    def test_a_prompt_of_whole_shared_blocks_an_empty_one_and_a_caller_s_autocast(self, device):
+        model, plain = twins(device)
+        inputs = prompts(16) * 3 + PROMPTS
+        with torch.autocast(device.type, torch.bfloat16):
+            found = batched(model, inputs, small(max_batch_tokens=16))
+        assert found == one_by_one(plain, inputs)
+        with pytest.raises(ValueError, match="a prompt is empty"):
+            batched(model, [*PROMPTS, []])
+
+    def test_a_model_with_a_kept_manager_can_be_freed(self):
+        model, _ = twins("cpu")
+        batched(model, PROMPTS, small(), persistent_manager=True)
+        weights = weakref.ref(model.lm_head.weight)
+        del model
+        gc.collect()
+        assert weights() is None
+
     def test_two_threads_have_a_cache_each(self, device):
         model, plain = twins(device)
         inputs, found = [prompts(5, 9, seed=seed) for seed in range(2)], {}
@@ -238,6 +256,11 @@ class TestModels:
     )
     def test_families(self, device, family, changes):
         model, plain = twins(device, family, **changes)
+        assert batched(model, PROMPTS) == one_by_one(plain, PROMPTS)
+        assert cgbackend.stats().steps["FULL"] >= NEW - 3
+
+    def test_the_hub_s_kernels_give_way(self, hub, device, tmp_path):  # noqa: F811
+        model, plain = loaded_twins(tmp_path, hub)
         assert batched(model, PROMPTS) == one_by_one(plain, PROMPTS)
         assert cgbackend.stats().steps["FULL"] >= NEW - 3
 

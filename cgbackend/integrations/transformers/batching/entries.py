@@ -8,8 +8,9 @@ from typing import Any
 from transformers import ContinuousBatchingManager
 
 from cgbackend import releases, scope
+from cgbackend.integrations.transformers import user_code
 from cgbackend.integrations.transformers.batching.settings import settings_for
-from cgbackend.integrations.transformers.batching.stepper import Refused, kept_manager
+from cgbackend.integrations.transformers.batching.stepper import Refused, check_prompt, kept_manager
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.scope import Scope, strict
 from cgbackend.scope.reasons import Reason
@@ -26,6 +27,7 @@ def generate_batch(enabled: Enabled, own: Callable[..., Any], /, *args: Any, **k
         with contextlib.suppress(Refused):  # `init_manager` finds the same, and counts it
             settings = settings_for(enabled.steppers, search, given.get("continuous_batching_config"), lengths)
             given["continuous_batching_config"] = settings
+            check_prompt(min(given["inputs"], key=len))  # from the manager, the error would only be logged
     return own(*call.args, **call.kwargs)
 
 
@@ -39,6 +41,8 @@ def init_manager(
     **kwargs: Any,
 ) -> Any:
     model, settings = enabled.model, continuous_batching_config
+    enabled.steps.stand_ins.refresh()
+    user_code.drop_repeated_hooks(model)
     kept = kept_manager(model)
     if kept is not None and type(kept) is not ContinuousBatchingManager:
         return own(generation_config, settings, *args, **kwargs)
@@ -55,7 +59,6 @@ def init_manager(
         return manager
     with releases.requiring("transformers"):
         from cgbackend.integrations.transformers.batching.manager import Manager
-    enabled.steps.stand_ins.refresh()
     return Manager.take_over(own(generation_config, settings, *args, **kwargs), enabled.steppers)
 
 

@@ -1,7 +1,7 @@
 """transformers' manager and batch processor, with our step in place of theirs."""
 
 import copy
-import weakref
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +21,7 @@ from cgbackend import scope
 from cgbackend.integrations.paged.attention import PAGED
 from cgbackend.integrations.transformers import choosing
 from cgbackend.integrations.transformers.batching import drawing
-from cgbackend.integrations.transformers.batching.stepper import Span, Stepper, Steppers
+from cgbackend.integrations.transformers.batching.stepper import Span, Stepper, Steppers, check_prompt
 from cgbackend.kernels import sampling
 
 _FULL_ATTENTION = "full_attention"
@@ -41,6 +41,10 @@ class Manager(ContinuousBatchingManager):
     def switch_to_cb_friendly_attn(self, *args: Any, **kwargs: Any) -> None:
         """The step brings its own attention."""
 
+    def add_request(self, input_ids: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+        check_prompt(input_ids)
+        return super().add_request(input_ids, *args, **kwargs)
+
     def warmup(self) -> None:
         """`generate_batch` asks for this by default, so only `warming_up()` makes it wait for every graph."""
         super().warmup()
@@ -54,8 +58,9 @@ class Manager(ContinuousBatchingManager):
         cache = _cache_for(stepper, config, settings)
         stepper.attach(cache, settings.max_requests_per_batch)
         scheduler = SCHEDULER_MAPPING.get(settings.scheduler_type, FIFOScheduler)
-        processor = Processor(
+        return Processor(
             stepper,
+            self.steppers,
             cache=cache,
             config=config,
             generation_config=self.generation_config,
@@ -70,8 +75,6 @@ class Manager(ContinuousBatchingManager):
             scheduler=scheduler(cache, settings.safety_margin, settings.max_requests_per_batch),
             distributed_helper=self.distributed_helper,
         )
-        weakref.finalize(processor, self.steppers.put, stepper).atexit = False
-        return processor
 
 
 def _config_for_cache(model: Any) -> Any:
@@ -120,13 +123,19 @@ class _Inputs(ContinuousBatchingIOs):
 
 
 class Processor(ContinuousBatchProcessor):
-    def __init__(self, stepper: Stepper, **arguments: Any) -> None:
+    def __init__(self, stepper: Stepper, lender: Steppers, **arguments: Any) -> None:
+        self.stepper, self.lender = stepper, lender
         super().__init__(**arguments)
         self.inputs_and_outputs.__class__ = _Inputs
-        self.stepper = stepper
         self.choose: Callable[[Sequence[Any], Tensor], list[int]] | None = None
         """In place of the manager's sampling: the tokens for these requests' states, from their logits."""
         self.by_op = self._settings_for_our_op()
+
+    def __del__(self) -> None:
+        """A stopped manager drops its processor, but the thread has it until its last step."""
+        if not sys.is_finalizing():
+            self.lender.put(self.stepper)
+            super().__del__()
 
     def _settings_for_our_op(self) -> sampling.Settings | None:
         """It is faster than transformers' processors on the CPU, and a seed gives the same tokens."""

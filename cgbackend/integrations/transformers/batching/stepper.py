@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +38,12 @@ class Span(NamedTuple):
     blocks: list[int]
     is_last: bool
     """It ends the request's known tokens, so the next is chosen from its logits."""
+
+
+def check_prompt(tokens: Sequence[int]) -> None:
+    """transformers would choose its next token from another request's logits."""
+    if not len(tokens):
+        raise ValueError("a prompt is empty; give it at least one token, such as the model's bos token")
 
 
 class _Layer(NamedTuple):
@@ -89,7 +94,8 @@ class Stepper:
     def __init__(self, owner: "Steppers", page_size: int) -> None:
         model = self.model = owner.model
         self.config, self.scope, self.lock, self.page_size = owner.config, owner.scope, owner.lock, page_size
-        self.paged, self.outline = _OnOwnModules(model, owner.stand_ins, page_size), _outline(model, page_size)
+        with self._as_in_a_step():
+            self.paged, self.outline = _OnOwnModules(model, owner.stand_ins, page_size), _outline(model, page_size)
         text_config = model.config.get_text_config()
         self.windows, self.positions = self.paged.windows, getattr(text_config, "max_position_embeddings", None) or 0
         if len(self.windows) != text_config.num_hidden_layers or len(self.paged.key_kinds) > 1:
@@ -104,6 +110,10 @@ class Stepper:
         self.table_width = 0
         self.is_one_graph = True
 
+    def _as_in_a_step(self) -> torch.autocast:
+        """The manager's thread does not inherit its caller's autocast."""
+        return torch.autocast(self.model.device.type, enabled=False)
+
     def attach(self, cache: Any, max_requests: int) -> None:
         if cache is not self.cache:
             self.cache, self.address = cache, 0
@@ -116,7 +126,7 @@ class Stepper:
         self.cache, self.address, self.paged.caches = None, 0, []  # type: ignore[assignment]
 
     def capture(self) -> None:
-        with scope.entered(self.scope):
+        with scope.entered(self.scope), self._as_in_a_step():
             try:
                 self._prepared(0).capture()
             except _torch.TracingError as error:
@@ -177,7 +187,7 @@ def _tensors(spans: Sequence[Span], page_size: int) -> dict[str, Tensor]:
     positions = np.arange(ends[-1]) + (starts + lengths - ends)[owners]
     chosen_from = ends[[span.is_last for span in spans]] - 1
     arrays = {
-        "input_ids": np.array(list(itertools.chain.from_iterable(span.tokens for span in spans)), np.int64),
+        "input_ids": np.array([int(token) for span in spans for token in span.tokens], np.int64),
         "positions": positions,
         "slots": table[owners, positions // page_size].astype(np.int64) * page_size + positions % page_size,
         "block_table": table,
@@ -196,7 +206,7 @@ class Steppers:
         self.lock = forking.new_lock()
         """Held for a step. One that runs uncompiled does change the model's configs while it lasts."""
         self.spare: collections.deque[Stepper] = collections.deque(maxlen=1)
-        """A deque needs no lock, which a finalizer could not take."""
+        """A deque needs no lock, which `__del__` could not take."""
         self.refusal: tuple[Any, str] = None, ""
         """The last, with the outline that it was for."""
 

@@ -11,7 +11,7 @@ from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner, log
 from cgbackend import scope
 from cgbackend.config import Config
 from cgbackend.integrations.transformers.batching.settings import settings_for
-from cgbackend.integrations.transformers.batching.stepper import Refused
+from cgbackend.integrations.transformers.batching.stepper import Refused, check_prompt
 from cgbackend.integrations.transformers.enabling import enable, enabled_for
 from cgbackend.integrations.transformers.rehearsal import warm_up
 from cgbackend.integrations.transformers.serving import choices
@@ -70,7 +70,9 @@ class OneAtATime(_WithCounts, GenerateRunner):
             length = min(state.context_length(model.config) or WARMED_LENGTH, WARMED_LENGTH)
             try:
                 warm_up(model, max_batch_size=1, max_length=length)
-            except ValueError as error:
+            except Exception as error:  # it makes up its own calls, which this model may not take
+                if options.config.strict:
+                    raise
                 logger.warning(f"The first requests will be slower: {str(error).partition('. Make the calls')[0]}")
         return cls(model, processor, send)
 
@@ -92,9 +94,8 @@ class _OurBatch(_WithCounts, CBGenerateRunner):
 
     def generate(self, request_id: int, inputs: dict[str, Any], settings: dict[str, Any], stream: bool) -> None:
         """What cannot join the batch, such as a beam search, goes to generate(). So does what that would refuse."""
+        check_prompt(inputs["input_ids"])
         request = None
-        if not inputs["input_ids"]:
-            raise ValueError("The prompt is empty.")
         with contextlib.suppress(Exception):
             request = choices.request_for(self.model, self.processor, inputs["input_ids"], settings)
         if request is None:
