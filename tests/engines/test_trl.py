@@ -50,3 +50,14 @@ def test_grpo_traces_nothing_after_its_second_rollout(settings, tmp_path, as_ins
         expected_rollouts, _, expected_weights = train(folder, False, **settings)
         assert rollouts == expected_rollouts
         torch.testing.assert_close(weights, expected_weights)
+
+
+@pytest.mark.parametrize("settings", [{}, {"bf16": False}], ids=["defaults", "float32"])
+def test_rollouts_by_continuous_batching_share_one_trace(settings, tmp_path, as_installed, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    _, counts, _ = train(
+        save_tiny_model(tmp_path / "model"), True, use_transformers_continuous_batching=True, **settings
+    )
+    assert counts[1].traces == counts[-1].traces == 1
+    assert counts[-1].steps["FULL"] > counts[-2].steps["FULL"] and counts[-1].reasons.keys() == {"warm-up"}

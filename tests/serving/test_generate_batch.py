@@ -296,6 +296,39 @@ class TestModels:
         now = cgbackend.stats(model)
         assert now.reasons == {Reason.BATCH_UNTRACED: now.steps["NONE"]} and now.steps["NONE"] >= NEW
 
+    def test_an_untraced_step_leaves_another_thread_its_attention(self):
+        model, plain = twins("cpu")
+        padded, found = {"input_ids": torch.tensor([[0, 0, 5, 6]]), "attention_mask": torch.tensor([[0, 0, 1, 1]])}, []
+
+        def call_beside():
+            found.append(model(**padded).logits)
+
+        @torch.compiler.disable
+        def in_the_middle_of_a_step(module, args, kwargs):
+            if model.config._attn_implementation != "sdpa":
+                thread = threading.Thread(target=call_beside)
+                thread.start()
+                thread.join(300)
+
+        model.model.layers[1].register_forward_pre_hook(in_the_middle_of_a_step, with_kwargs=True)
+        assert batched(model, PROMPTS, new=2) == one_by_one(plain, PROMPTS, 2)
+        torch.testing.assert_close(found[-1], plain(**padded).logits)
+        assert type(model.config._attn_implementation) is str
+
+    def test_a_wrapper_around_forward_runs_in_each_step(self):
+        model, plain = twins("cpu")
+        for each in (model, plain):
+
+            def negated(*args, inner=each.forward, **kwargs):
+                output = inner(*args, **kwargs)
+                output.logits = -output.logits
+                return output
+
+            each.forward = negated
+        with counting() as steps:
+            found = batched(model, PROMPTS, small())
+        assert found == batched(plain, PROMPTS, small()) != one_by_one(tiny_model(), PROMPTS) and steps["FULL"]
+
     def test_after_a_warm_up_a_strict_model_captures_nothing(self, device):
         model, plain = twins(device, options={"strict": True})
         manager, inputs = model.init_continuous_batching(search(), small(max_batch_tokens=None)), prompts(5, 1, 70)

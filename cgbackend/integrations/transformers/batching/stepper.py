@@ -13,10 +13,9 @@ from torch import Tensor
 from cgbackend import _torch, scope
 from cgbackend.config import Config
 from cgbackend.dispatch import Batch
-from cgbackend.integrations.paged import PagedModel
-from cgbackend.integrations.paged.attention import PAGED
+from cgbackend.integrations.transformers.batching.model import LayerPages, OnOwnModules
 from cgbackend.integrations.transformers.static_cache.memory import is_ample
-from cgbackend.integrations.transformers.static_cache.stand_ins import StandIns, call_with
+from cgbackend.integrations.transformers.static_cache.stand_ins import StandIns
 from cgbackend.runner.runner import Runner
 from cgbackend.scope import Scope, forking, strict
 from cgbackend.scope.reasons import Reason
@@ -46,42 +45,6 @@ def check_prompt(tokens: Sequence[int]) -> None:
         raise ValueError("a prompt is empty; give it at least one token, such as the model's bos token")
 
 
-class _Layer(NamedTuple):
-    k: Tensor
-    v: Tensor
-    window: int | None
-
-
-class _OnOwnModules(PagedModel):
-    """Runs the user's modules and not copies, so that each step sees their hooks and adapters as they are then."""
-
-    def __init__(self, model: Any, stand_ins: StandIns, page_size: int) -> None:
-        super().__init__(model, 1, page_size)
-        caches: Any = self.caches
-        self.windows: list[int | None] = [cache.window for cache in caches]
-        self.key_kinds: set[tuple[int, int, torch.dtype]] = {(*cache.k.shape[2:], cache.k.dtype) for cache in caches}
-        """The heads, the head size and the type of each layer's keys."""
-        del self.caches
-        self.model, self.stand_ins = model, stand_ins
-
-    def step(
-        self,
-        input_ids: Tensor,
-        positions: Tensor,
-        slots: Tensor,
-        block_table: Tensor,
-        query_start_loc: Tensor,
-        seq_lens: Tensor,
-        logits_indices: Tensor,
-    ) -> Tensor:
-        """A trace holds no change of the configs, so generate() in another thread keeps its own attention."""
-        inputs = input_ids, positions, slots, block_table, query_start_loc, seq_lens, logits_indices
-        swaps = self.stand_ins.swaps(self.caches[0].k, input_ids.shape[0])  # type: ignore[arg-type]
-        for part in self.stand_ins.parts:
-            swaps.append((part.config, "_attn_implementation_internal", part.config._attn_implementation, PAGED))
-        return call_with(swaps, self.forward, *inputs)
-
-
 class _CountedAs(Runner):
     def __init__(self, owner: Scope, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -95,7 +58,7 @@ class Stepper:
         model = self.model = owner.model
         self.config, self.scope, self.lock, self.page_size = owner.config, owner.scope, owner.lock, page_size
         with self._as_in_a_step():
-            self.paged, self.outline = _OnOwnModules(model, owner.stand_ins, page_size), _outline(model, page_size)
+            self.paged, self.outline = OnOwnModules(model, owner.stand_ins, page_size), _outline(model, page_size)
         text_config = model.config.get_text_config()
         self.windows, self.positions = self.paged.windows, getattr(text_config, "max_position_embeddings", None) or 0
         if len(self.windows) != text_config.num_hidden_layers or len(self.paged.key_kinds) > 1:
@@ -123,7 +86,7 @@ class Stepper:
 
     def detach(self) -> None:
         """Its memory is freed, and with that the FULL graphs."""
-        self.cache, self.address, self.paged.caches = None, 0, []  # type: ignore[assignment]
+        self.cache, self.address, self.paged.caches = None, 0, []
 
     def capture(self) -> None:
         with scope.entered(self.scope), self._as_in_a_step():
@@ -155,7 +118,7 @@ class Stepper:
         """For a step whose longest request has this many blocks."""
         memory = self.cache.cache_tensor
         if memory.data_ptr() != self.address:  # `pause(release_memory=True)` may move it
-            self.paged.caches, self.address = self._layers(memory), memory.data_ptr()  # type: ignore[assignment]
+            self.paged.caches, self.address = self._layers(memory), memory.data_ptr()
         if self.runner is None or blocks > self.table_width:
             usual = max(LEAST_TABLE_WIDTH, -(-self.positions // self.page_size))
             self.table_width = usual if blocks <= usual else 2 * blocks
@@ -163,7 +126,7 @@ class Stepper:
             self.runner = _CountedAs(self.scope, self.paged.step, self.config, inputs, device=self.model.device)
         return self.runner
 
-    def _layers(self, memory: Tensor) -> list[_Layer]:
+    def _layers(self, memory: Tensor) -> list[LayerPages]:
         """A block has a page of keys and then one of values for each layer in turn, as transformers lays it out."""
         shape = len(memory) // self.block_bytes, self.page_size, self.heads, self.head_size
         strides = self.block_bytes // self.dtype.itemsize, self.heads * self.head_size, self.head_size, 1
@@ -173,7 +136,7 @@ class Stepper:
             _torch.mark_static_address(part)
             _torch.mark_dynamic(part, 0)  # so one trace serves a cache of any size
             pages.append(part)
-        return list(map(_Layer, pages[::2], pages[1::2], self.windows))
+        return list(map(LayerPages, pages[::2], pages[1::2], self.windows))
 
 
 def _tensors(spans: Sequence[Span], page_size: int) -> dict[str, Tensor]:
@@ -204,7 +167,7 @@ class Steppers:
     def __init__(self, model: Any, stand_ins: StandIns, config: Config, owner: Scope) -> None:
         self.model, self.stand_ins, self.config, self.scope = model, stand_ins, config, owner
         self.lock = forking.new_lock()
-        """Held for a step. One that runs uncompiled does change the model's configs while it lasts."""
+        """Held for a step, since one that runs untraced changes the model's configs while it lasts."""
         self.spare: collections.deque[Stepper] = collections.deque(maxlen=1)
         """A deque needs no lock, which `__del__` could not take."""
         self.refusal: tuple[Any, str] = None, ""
