@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from cgbackend._torch.bad_values import *
 from cgbackend._torch.blocks import *
+from cgbackend._torch.branches import *
 from cgbackend._torch.building import *
 from cgbackend._torch.compat import *
 from cgbackend._torch.cuda import *

@@ -151,6 +151,19 @@ def mark_dynamic(tensor: Tensor, axis: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
+def varying_output_axes(gm: fx.GraphModule) -> list[tuple[int, int]]:
+    """The position of an output, and an axis of it whose length is symbolic."""
+    outputs: Any = gm.graph.output_node().args[0]
+    values = [example(node) if isinstance(node, fx.Node) else None for node in outputs]
+    shapes = [value.shape if isinstance(value, Tensor) and not value.is_nested else () for value in values]
+    return [
+        (index, axis)
+        for index, shape in enumerate(shapes)
+        for axis, size in enumerate(shape)
+        if isinstance(size, torch.SymInt) and not size.node.expr.is_number
+    ]
+
+
 def mark_static(tensor: Tensor, axis: int) -> None:
     torch._dynamo.mark_static(tensor, axis)
 

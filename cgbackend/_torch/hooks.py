@@ -1,9 +1,22 @@
-"""The forward hooks of modules."""
+"""What stands between a call of a module and its forward: hooks, and what `module.compile()` has made."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+
+COMPILED_CALL = "_compiled_call_impl"
+"""The attribute in which `module.compile()` leaves the function that a call of the module then runs."""
+
+
+def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
+    """What a call of the module runs without that: its hooks and its forward."""
+    return module._call_impl
+
+
+def before_compiling(function: Any) -> Any:
+    """For a result of `torch.compile(function)`, that function. Otherwise None."""
+    return getattr(function, "__dict__", {}).get("_torchdynamo_orig_callable")
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -16,7 +16,7 @@ import torch
 from torch import fx
 from torch._dynamo import convert_frame
 from torch._dynamo.comptime import comptime
-from torch._dynamo.source import GetItemSource, LocalSource
+from torch._dynamo.source import GetItemSource, LocalSource, RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
     ConstDictVariable,
@@ -122,6 +122,7 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
 
     def compiler(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         found["inputs"] = list(map(_input_text, gm.graph.find_nodes(op="placeholder")))
+        found["takes_draws"] = any(map(_is_draw, gm.graph.find_nodes(op="placeholder")))
         found["ops"] = [node.target for node in gm.graph.nodes if node.op != "placeholder"]
         found["name"], found["changed"] = gm.meta["backend_id"], changed_objects()
         unguarded.look_at_graph(gm)
@@ -144,8 +145,12 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
     if "error" in found:
         raise found.pop("error")
     graph = output.tracer_output.output_graph
-    if not found or graph.random_calls or graph.pregraph_bytecode:
+    if not found or graph.pregraph_bytecode or found["takes_draws"]:
         raise UnknownGuard("the graph's inputs are made by Python code, such as the `random` module's")
+    if graph.random_calls:
+        name = next(name for name in output.bytecode.co_names if name.startswith("__gen_rand_values"))
+        frame_globals[name] = _Draws.of(graph.random_calls)
+        found["changed"]["random.getstate()"] = None
     kept, dropped = split_guards(graph)
     checks = checks_of(graph, kept, frame_locals, frame_globals)
     for how in (Compare.VALUE, Compare.OBJECT):  # a copy's tensors have guards of their own
@@ -171,6 +176,23 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
         list(graph.traced_code),
         unguarded,
     )
+
+
+def _is_draw(node: fx.Node) -> bool:
+    return isinstance(getattr(node.meta.get("grapharg"), "source", None), RandomValueSource)
+
+
+class _Draws(tuple[tuple[str, tuple[Any, ...], dict[str, Any]], ...]):
+    """A call's draws from `random` that its graph does not use, as layer drop makes at inference. It can be saved."""
+
+    @classmethod
+    def of(cls, calls: Sequence[Any]) -> "_Draws":
+        if any(function != getattr(random, function.__name__, None) for function, _, _ in calls):
+            raise UnknownGuard("the call draws from a `random.Random` of its own")
+        return cls((function.__name__, tuple(args), kwargs) for function, args, kwargs in calls)
+
+    def __call__(self) -> list[Any]:
+        return [getattr(random, name)(*args, **kwargs) for name, args, kwargs in self]
 
 
 def _is_about_entry(text: str) -> bool:

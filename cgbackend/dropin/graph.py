@@ -165,4 +165,17 @@ class DropInFrontend:
 @functools.lru_cache(64)
 def backend_for(config: Config) -> Callable[..., Any]:
     """Dynamo shares a function's traces only between callers with the same backend."""
-    return functools.partial(compile_graph, config=config)
+    return functools.partial(_compile_part, config=config)
+
+
+def _compile_part(gm: fx.GraphModule, example_inputs: Sequence[Any], config: Config) -> Callable[..., Any]:
+    """Its outputs show which of their sizes vary, so that the part after a graph break is traced once for all sizes."""
+    varying, graph = _torch.varying_output_axes(gm), compile_graph(gm, example_inputs, config)
+
+    def part(*args: Any) -> Any:
+        outputs = graph(*args)
+        for index, axis in varying:
+            _torch.mark_dynamic(outputs[index], axis)
+        return outputs
+
+    return part

@@ -53,6 +53,10 @@ class Found(NamedTuple):
         return self.hit.result(self.names, outputs)
 
 
+class NeedsGradients(Exception):
+    """A frontend raises it to have such calls run uncompiled."""
+
+
 class TracedCalls:
     """Give one `checked` dict, empty at first, to a run of steps between which nothing can change the model."""
 
@@ -93,7 +97,7 @@ class TracedCalls:
             found = Reason.STEP_OUT_OF_MEMORY
             strict.refuse_fallback(found)
             free_memory()
-        if found not in _IN_PARTS:
+        if found not in _IN_PARTS or torch.is_grad_enabled():
             return self.run_untraced(forward, args, kwargs, found)
         strict.refuse_fallback(found)
         with _torch.compile_lock():
@@ -135,7 +139,7 @@ class TracedCalls:
         added = self._add(names)
         if isinstance(added, Hit):
             return Found(names, added)
-        if added in _IN_PARTS:
+        if added in (*_IN_PARTS, Reason.GRADIENTS):
             self.not_one_graph[kind] = added, scope.detail(added)
         return added
 
@@ -146,6 +150,8 @@ class TracedCalls:
     def _add(self, names: Names) -> Hit | Reason:
         try:
             return self.table.add(names)
+        except NeedsGradients:
+            return Reason.GRADIENTS
         except _torch.TracingError as error:
             cause = str(error).strip().partition("\n")[0]
             scope.note(Reason.GRAPH_BREAK, f"{sources.model_line(_torch.frames_of(error))}: {cause}".lstrip(": "))
@@ -157,7 +163,7 @@ class TracedCalls:
 
 
 def _kind(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """What a graph break may depend on: a prompt or a decode step, the type of cache, and the model's hooks."""
+    """What a graph break may depend on: a prompt or a decode step, the type of cache, autograd, and the hooks."""
     values: dict[Any, Any] = dict(enumerate(args)) | kwargs
     inputs = [(name, type(v), isinstance(v, Tensor) and v.shape[1:2] == (1,)) for name, v in values.items()]
     hooks = [hook for module in model.modules() for hook in _torch.forward_hooks(module)]
@@ -165,5 +171,6 @@ def _kind(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     return (
         *inputs,
         *caches,
+        torch.is_grad_enabled(),
         *(getattr(hook, "__code__", type(hook)) for hook in (*hooks, *_torch.global_forward_hooks())),
     )

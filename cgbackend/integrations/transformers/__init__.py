@@ -1,4 +1,4 @@
-"""`enable(model)`: replayed graphs for a transformers model's own `generate()`.
+"""`enable(model)`: replayed graphs for a transformers model's `generate()`, and for the caller's own decode loop.
 
 A prompt runs on the ordinary, growing cache, so its attention reads no empty slots. The keys then move to a static
 cache over memory that outlives the call, which lets one FULL graph serve every later call of that shape. Only
@@ -10,6 +10,7 @@ it looks.
 | `enabling` | `enable` and `disable` |
 | `rehearsal` | `warm_up` |
 | `generation` | one call, from top to bottom |
+| `own_loop` | direct calls, from a loop that the caller has written |
 | `decode_loop` | a loop for greedy and sampled calls that run no user code |
 | `choosing` | that loop's choice of a token, as one op |
 | `joined` | that op, joined to the step's graph |

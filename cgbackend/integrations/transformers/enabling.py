@@ -7,19 +7,30 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 
 from cgbackend import _torch, releases
 from cgbackend.config import Config
-from cgbackend.integrations.transformers import generation
+from cgbackend.integrations.transformers import generation, own_loop
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.ops import registry
+
+
+def _compile(enabled: Enabled, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = own(*args, **kwargs)
+    _CompiledCall.put_on(enabled)
+    return result
+
 
 _ENTRIES: dict[str, Callable[..., Any]] = {
     "generate": generation.generate,
     "_prepare_cache_for_generation": generation.prepare_cache,
-    "forward": generation.forward,
+    "forward": own_loop.forward,
+    "compile": _compile,
 }
+_BACKBONE_ENTRIES = ("forward", "compile")
+"""Those that a model has even if it cannot generate."""
+_CACHE_PARAMETERS = {"cache", "past_key_values", "cache_params"}
 _PRIVATE_NAMES = (
     "_can_compile_fullgraph",
     "_prefill",
@@ -30,19 +41,13 @@ _PRIVATE_NAMES = (
 
 
 def enable(model: Any, config: Config | Mapping[str, Any] | str | None = None, **options: Any) -> Any:
-    """Make `model.generate(...)` replay graphs, and return the model.
+    """Make `model.generate(...)`, or a decode loop of yours around the model, replay graphs. Returns the model.
 
-    `config` is a Config, a dict or JSON, and `options` override it. Other calls to the model stay as they are.
-    Enabling again replaces the options.
+    `model` is a transformers model that can generate, or a backbone such as `LlamaModel`. `config` is a Config, a dict
+    or JSON, and `options` override it. Enabling again replaces the options.
     """
     inner = _unwrapped(model)
-    if not isinstance(inner, GenerationMixin):
-        raise TypeError(
-            f"enable() takes a transformers model that can generate; got {type(inner).__name__}. "
-            "If that is a wrapper, such as the result of torch.compile, pass the model inside it"
-        )
-    if getattr(inner, "_compiled_call_impl", None) is not None:
-        raise ValueError("this model was compiled with model.compile(), which enable() replaces; leave that call out")
+    _check_model(inner)
     if config is not None and not isinstance(config, Config | Mapping | str):
         raise TypeError(f"config must be a cgbackend.Config, a dict or JSON; got {config!r}")
     if bounds := options.keys() & {"max_batch_size", "max_length"}:
@@ -52,15 +57,33 @@ def enable(model: Any, config: Config | Mapping[str, Any] | str | None = None, *
     registry.check_ops_exist(checked.splitting_ops)
     with releases.requiring("torch"):
         _torch.look_up_late_names()
+    can_generate = isinstance(inner, GenerationMixin)
     with releases.requiring("transformers"):
-        for name in (*_ENTRIES, *_PRIVATE_NAMES):
+        for name in (*_ENTRIES, *_PRIVATE_NAMES) if can_generate else ():
             getattr(inner, name)
     disable(inner)
     enabled = Enabled(inner, checked)
     enabled.steps.stand_ins.refresh()
-    for name in _ENTRIES:
+    for name in _ENTRIES if can_generate else _BACKBONE_ENTRIES:
         setattr(inner, name, Hook(enabled, name))
+    _CompiledCall.put_on(enabled)
     return model
+
+
+def _check_model(model: Any) -> None:
+    kind = type(model).__name__
+    if not isinstance(model, GenerationMixin | PreTrainedModel):
+        raise TypeError(
+            f"enable() takes a transformers model; got {kind}. If that is a wrapper, such as the result of "
+            'torch.compile, pass the model inside it. For any other model, use torch.compile(backend="cgbackend")'
+        )
+    parameters = inspect.signature(type(model).forward).parameters
+    passes_all_on = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+    if not (isinstance(model, GenerationMixin) or passes_all_on or _CACHE_PARAMETERS & parameters.keys()):
+        raise TypeError(
+            f"enable() takes a model that decodes, and {kind} can neither generate nor take a cache. "
+            'Pass the decoder inside it, or use torch.compile(backend="cgbackend")'
+        )
 
 
 def disable(model: Any) -> None:
@@ -69,6 +92,7 @@ def disable(model: Any) -> None:
     for hook in hooks:
         hook.remove()
     for enabled in {hook.enabled for hook in hooks}:
+        _CompiledCall.take_off(enabled)
         enabled.close()
 
 
@@ -85,9 +109,15 @@ def _hooks_on(model: Any) -> list["Hook"]:
 
 
 def _mend_forward(enabled: Enabled) -> None:
-    """Code that takes its wrapper off `forward`, as accelerate's `unwrap_model` does, takes our hook off too."""
+    """Code that takes its wrapper off `forward`, as accelerate's `unwrap_model` does, takes our hook off too.
+
+    And under `model.forward = torch.compile(model.forward)`, Dynamo would pass the hook by.
+    """
     now = vars(enabled.model).get("forward")
-    if now is None or (not isinstance(now, Hook) and _function_of(now) in _beneath_the_hook(enabled)):
+    if isinstance(now, Hook):
+        return
+    is_compiled = isinstance(_torch.before_compiling(now), Hook)
+    if now is None or is_compiled or _function_of(now) in _beneath_the_hook(enabled):
         enabled.steps.own_forward = now
         enabled.model.forward = Hook(enabled, "forward")
 
@@ -150,6 +180,8 @@ class Hook:
             if self.name == "generate":
                 _mend_forward(self.enabled)
             return _ENTRIES[self.name](self.enabled, self.__wrapped__, *args, **kwargs)
+        if self.enabled.is_on and self.name == "generate":  # inside another model's step, or a compiled function
+            return _call_outside_dynamo(self, args, kwargs)
         if self.shadowed is not None:
             return self.shadowed(*args, **kwargs)
         return getattr(type(self.enabled.model), self.name)(self.enabled.model, *args, **kwargs)
@@ -163,6 +195,34 @@ class Hook:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model gets its plain method, and not one that runs the original's weights."""
         return _identity, (self.__wrapped__,)
+
+
+@torch.compiler.disable
+def _call_outside_dynamo(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return hook(*args, **kwargs)
+
+
+class _CompiledCall:
+    """Stands in for what `model.compile()` has made, which goes on serving the calls that `enable` leaves alone."""
+
+    def __init__(self, enabled: Enabled, compiled: Callable[..., Any]) -> None:
+        self.enabled, self.compiled = enabled, compiled
+
+    @classmethod
+    def put_on(cls, enabled: Enabled) -> None:
+        compiled = getattr(enabled.model, _torch.COMPILED_CALL)
+        if compiled is not None and not isinstance(compiled, cls):
+            setattr(enabled.model, _torch.COMPILED_CALL, cls(enabled, compiled))
+
+    @classmethod
+    def take_off(cls, enabled: Enabled) -> None:
+        if isinstance(call := getattr(enabled.model, _torch.COMPILED_CALL), cls):
+            setattr(enabled.model, _torch.COMPILED_CALL, call.compiled)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or own_loop.takes(self.enabled, args, kwargs):
+            return _torch.uncompiled_call(self.enabled.model)(*args, **kwargs)
+        return self.compiled(*args, **kwargs)
 
 
 def _identity(value: Any) -> Any:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from transformers.cache_utils import Cache
+from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS
 
 from cgbackend import background, scope
 from cgbackend.cache_dir.root import find_root
@@ -28,10 +30,11 @@ from cgbackend.scope.reasons import Reason
 
 Method = Callable[..., Any]
 """The model's own, which an entry stands in for."""
+_STATIC_CACHES = [name for name in ALL_STATIC_CACHE_IMPLEMENTATIONS if "offloaded" not in name]
 
 
 def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
-    if _is_offloaded(enabled.model):
+    if is_offloaded(enabled.model):
         with _Untraced(enabled).entered():
             return own(*args, **kwargs)
     enabled.steps.stand_ins.refresh()
@@ -41,7 +44,7 @@ def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any
             return own(*args, **kwargs)
     if outer is None:
         background.collect()
-    user_code.drop_repeated_hooks(enabled.model)
+    get_ready(enabled)
     is_awaited = outer is not None and outer.enabled is enabled and not outer.is_taken  # as warm_up() makes its calls
     generation = outer if outer is not None and is_awaited else Generation(enabled)
     generation.is_taken = True
@@ -51,15 +54,22 @@ def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any
             kwargs["custom_generate"] = functools.partial(
                 decode_loop.decode, generation.static, "position_ids" in kwargs
             )
+            generation.is_in_step = True  # that loop runs nothing else
     with contextlib.closing(generation), generation.entered():
-        if not (enabled.traced.table.traces or background.must_wait()) and enabled.model.device.type == "cpu":
-            library.order(find_root(enabled.config.cache_dir))  # it is built while the model is traced
         return own(*args, **kwargs)
 
 
-def _is_offloaded(model: Any) -> bool:
+def get_ready(enabled: Enabled) -> None:
+    """Before a sequence's first step."""
+    user_code.drop_repeated_hooks(enabled.model)
+    if not (enabled.traced.table.traces or background.must_wait()) and enabled.model.device.type == "cpu":
+        with scope.entered(enabled.scope):
+            library.order(find_root(enabled.config.cache_dir))  # it is built while the model is traced
+
+
+def is_offloaded(model: Any) -> bool:
     """accelerate fetches a module's weights for each call of it, in a hook that no trace can hold."""
-    hooks = [getattr(module, "_hf_hook", None) for module in model.modules()] if hasattr(model, "_hf_hook") else []
+    hooks = [vars(module).get("_hf_hook") for module in model.modules()] if hasattr(model, "_hf_hook") else []
     return any(getattr(each, "offload", False) for hook in hooks for each in getattr(hook, "hooks", [hook]))
 
 
@@ -72,9 +82,20 @@ def prepare_cache(
     return own(settings, inputs, mode, *args, **kwargs)
 
 
-def forward(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
+def is_generating(enabled: Enabled) -> bool:
     generation = _CURRENT.get()
-    if generation is None or generation.enabled is not enabled or torch.is_grad_enabled():
+    return generation is not None and generation.enabled is enabled and generation.is_of_generate
+
+
+def is_inside_a_step() -> bool:
+    generation = _CURRENT.get()
+    return generation is not None and generation.is_in_step
+
+
+def forward(own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For the model that is generating."""
+    generation = _CURRENT.get()
+    if generation is None or torch.is_grad_enabled():
         return own(*args, **kwargs)
     kwargs.pop("tokenizer", None)  # it is for `stop_strings`, and would make this another kind of step
     return generation.step(own, args, kwargs)
@@ -83,9 +104,11 @@ def forward(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
 class Generation:
     """One call: how far it has come, and the cache that it has on loan."""
 
+    is_of_generate = True
+
     def __init__(self, enabled: Enabled) -> None:
         self.enabled, self.static = enabled, StaticDecoder(enabled)
-        self.is_taken = self.has_started = False
+        self.is_taken = self.has_started = self.has_decoded = self.is_in_step = False
         self.longest_step = 1
         self.chunk_size = 0
         self.draft: Generation | None = None
@@ -115,22 +138,44 @@ class Generation:
         """A decode loop is about to start. A model with its own `generate` may run several in one call."""
         static = self.static
         settings.disable_compile = True  # generate() works on its own copy of the settings
+        if settings.cache_implementation in _STATIC_CACHES:  # decode gets ours, whose graphs outlive the call
+            settings.cache_implementation = settings.max_cache_len = None
         self.has_started, self.chunk_size = False, settings.prefill_chunk_size or 0
         self.longest_step = LONGEST_STEP if settings.is_assistant or mode == "assisted_generation" else 1
-        static.max_length = max(settings.max_length, static.max_length if settings.is_assistant else 0)
+        static.max_length = max(settings.max_length, (static.max_length or 0) if settings.is_assistant else 0)
         static.refusal = (Reason.CACHE_CHOSEN, "dynamic") if settings.cache_implementation == "dynamic" else None
 
     def step(self, own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        was_in_step, self.is_in_step = self.is_in_step, True
+        try:
+            return self._step(own, args, kwargs)
+        finally:
+            self.is_in_step = was_in_step
+
+    def _step(self, own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         static, steps = self.static, self.enabled.steps
         is_first, self.has_started = not self.has_started, True
-        if is_first:  # only this step's cache is followed, and not a second one such as guidance's
-            static.follow(kwargs)
         count = 0 if args else token_count(kwargs, steps.ids_name)
         if is_first:
+            self.has_decoded = False
+            static.follow(kwargs)
             static.make_room(kwargs.get(steps.ids_name))
+        elif not self.has_decoded and 0 < count <= self.longest_step:
+            self._settle_on_cache(kwargs)
         is_short = 0 < count <= self.longest_step and (not is_first or static.can_start_with(kwargs))
         if is_short and (outputs := self._static_step(kwargs, count)) is not None:
             return outputs
+        return self.run_on_ordinary_cache(own, args, kwargs, is_first)
+
+    def _settle_on_cache(self, kwargs: dict[str, Any]) -> None:
+        """The first cache that is continued is followed, and not one that was discarded, or a second for guidance."""
+        if any(isinstance(value, Cache) and has_history(value) for value in kwargs.values()):
+            self.has_decoded = True
+            self.static.follow(kwargs)
+
+    def run_on_ordinary_cache(self, own: Method, args: tuple[Any, ...], kwargs: dict[str, Any], is_first: bool) -> Any:
+        static, steps = self.static, self.enabled.steps
+        count = 0 if args else token_count(kwargs, steps.ids_name)
         if not is_first and static.refusal and static.refusal[0] in NEVER_TRACED:
             return self.enabled.traced.run_untraced(own, args, kwargs, Reason(static.refusal[0]))
         if not is_first:
@@ -175,7 +220,7 @@ class Generation:
 
     def _refuse_length(self, kwargs: dict[str, Any], count: int) -> Refusal | None:
         """Later chunks of a prompt, and a second cache's prompt, are long by nature."""
-        is_followed = self.static.exchange is None or kwargs.get(self.static.cache_name) is self.static.cache()
+        is_followed = self.static.cache() is None or self.static.name_of_cache(kwargs) is not None
         if count > max(self.longest_step, self.chunk_size) and is_followed:
             return Reason.LONG_STEP, f"the most is {self.longest_step}"
         return None

@@ -83,6 +83,8 @@ def warm_up(model: Any, *, max_batch_size: int, max_length: int, threads: int = 
 def _checked(enabled: Enabled, max_batch_size: Any, max_length: Any, settings: dict[str, Any]) -> Requests:
     model = enabled.model
     batch, length = whole_number("max_batch_size", max_batch_size), whole_number("max_length", max_length, low=2)
+    if not enabled.can_generate:
+        raise ValueError(f"warm_up() cannot know the inputs of your own loop. {_BY_EXAMPLE}")
     if model.config.is_encoder_decoder:
         raise ValueError(f"warm_up() cannot know an encoder's inputs. {_BY_EXAMPLE}")
     positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)

@@ -11,4 +11,5 @@
 | `exchange` | moves one cache into static memory and back |
 | `layers` | what that takes for each kind of cache layer |
 | `memory` | the memory that is kept between calls |
+| `loans` | which cache has which memory, in loops that the caller runs |
 """

@@ -29,7 +29,9 @@ class StaticDecoder:
         self.memory: Memory | None = None
         self.is_memory_borrowed = False
         """It came from the model's shelf, and goes back there."""
-        self.max_length = self.min_capacity = 0
+        self.max_length: int | None = 0
+        """That of the call, 0 if it does not say, or None in the caller's own loop."""
+        self.min_capacity = 0
         self.exchange: Exchange | None = None
         self.cache_name = ""
         self.refusal: suitability.Refusal | None = None
@@ -50,18 +52,32 @@ class StaticDecoder:
         self.memory.use_current_streams()
         return self.memory
 
+    def move_to(self, memory: Memory) -> None:
+        """Give the cache its tensors back, and use this memory from now on."""
+        self.leave()
+        self.memory = memory
+        if self.exchange is not None:
+            self.exchange.memory = memory
+
+    def has_large_cache(self) -> bool:
+        return self.exchange is not None and self.exchange.is_tight
+
     def follow(self, values: Mapping[str, Any]) -> None:
         """Decode on the cache among `values`, if there is one."""
         name = next((name for name, value in values.items() if isinstance(value, Cache)), None)
         if name is not None and values[name] is not self.cache():
             self.leave()
-            self.cache_name = name
             memory = self.take_memory()
             self.exchange = Exchange(values[name], memory, self.enabled.model, self.max_length, self.min_capacity)
 
     def cache(self) -> Any:
         """The ordinary one."""
         return None if self.exchange is None else self.exchange.cache()
+
+    def name_of_cache(self, kwargs: dict[str, Any]) -> str | None:
+        """None if the step is not on the cache that is followed."""
+        cache = self.cache()
+        return None if cache is None else next((name for name, value in kwargs.items() if value is cache), None)
 
     def prepare(self, kwargs: dict[str, Any], count: int) -> Found | None:
         """A step of `count` tokens. `kwargs` are its inputs on the ordinary cache."""
@@ -89,9 +105,10 @@ class StaticDecoder:
             self.memory.drop_unreserved()
 
     def _prepare(self, kwargs: dict[str, Any], count: int) -> Found | None:
-        exchange, cache = self.exchange, kwargs.get(self.cache_name)
-        if exchange is None or cache is None or cache is not exchange.cache() or self.refusal:
+        exchange, name = self.exchange, self.name_of_cache(kwargs)
+        if exchange is None or name is None or self.refusal:
             return None
+        self.cache_name = name
         exchange.leave_if_rearranged()
         inputs = self._inputs(exchange, kwargs, count)
         if inputs is None:
@@ -102,7 +119,10 @@ class StaticDecoder:
         elif isinstance(found, Reason):
             self.refusal = suitability.refuse_untraced(found)
         elif found.traced is not self._approved:
-            self.refusal = self.enabled.trials.refuse(found.traced.record, exchange, kwargs, inputs, count)
+            self.refusal = self._refuse_step(kwargs, exchange.layout.length + count)
+            self.refusal = self.refusal or self.enabled.trials.refuse(
+                found.traced.record, exchange, kwargs, inputs, count
+            )
             if exchange.static is None and not self.refusal:  # a trial copies the cache, which makes it leave
                 return self._prepare(kwargs, count)
             self._approved = found.traced
@@ -175,7 +195,8 @@ class StaticDecoder:
                 return None
             self._form, self._approved = form, None
             self._passes_mask = mask is not None or self.enabled.steps.takes_mask()
-            kwargs = {name: marked(name, value) for name, value in kwargs.items() if name != self.cache_name}
+            rows = exchange.layout.mask.shape[0]
+            kwargs = {name: marked(name, value, rows) for name, value in kwargs.items() if name != self.cache_name}
         inputs = kwargs | {self.cache_name: exchange.static}
         if self._passes_mask:
             inputs[mask_name] = exchange.layout.mask
@@ -184,6 +205,11 @@ class StaticDecoder:
         if count > 1 and type(inputs.get("logits_to_keep")) is int and inputs["logits_to_keep"] == count:
             inputs["logits_to_keep"] = 0  # all of them, said in a way that does not change with the count
         return inputs
+
+    def _refuse_step(self, kwargs: dict[str, Any], length_after: int) -> suitability.Refusal | None:
+        steps = self.enabled.steps
+        attention = steps.stand_ins.attention_of(self.text_config)
+        return suitability.refuse_step(self.text_config, attention, kwargs, kwargs.get(steps.mask_name), length_after)
 
     def _enter(self, exchange: Exchange, kwargs: dict[str, Any], count: int) -> bool:
         """Make sure of a static cache with room for this step. Returns False if the step may not use one."""
@@ -196,10 +222,7 @@ class StaticDecoder:
             self.refusal = suitability.refuse_cache(cache)
         else:
             length = exchange.layout.length
-        attention = self.enabled.steps.stand_ins.attention_of(self.text_config)
-        self.refusal = self.refusal or suitability.refuse_step(
-            self.text_config, attention, kwargs, mask, length + count
-        )
+        self.refusal = self.refusal or self._refuse_step(kwargs, length + count)
         if self.refusal:
             return False
         if not exchange.has_room(count) or exchange.layout.mask.dtype != mask_dtype(mask):

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from cgbackend import _torch, scope
 from cgbackend.integrations.transformers.static_cache import layers
 from cgbackend.integrations.transformers.static_cache.layers import Adapter, Slots, StaticKeys, has_keys
 from cgbackend.integrations.transformers.static_cache.memory import Memory, is_ample
+from cgbackend.scope import forking
 
 MIN_CAPACITY = 256
 LOOK_AHEAD = 1024
@@ -53,21 +54,23 @@ class LentCache(DynamicCache):
     """
 
     is_compileable = False
-    _exchange: "Exchange"
-    _adapters: list[Adapter]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """For code that makes another with `type(cache)(...)`."""
+        return DynamicCache(*args, **kwargs)
 
     @property
     def layers(self) -> list[Any]:
-        self._exchange.leave()
+        _bring_back(self)
         return self.layers
 
     @layers.setter
     def layers(self, value: list[Any]) -> None:
-        self._exchange.leave()
+        _bring_back(self)
         self.layers = value
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self._exchange.leave()
+        _bring_back(self)
         return self.__reduce_ex__(protocol)
 
     def __len__(self) -> int:
@@ -75,38 +78,64 @@ class LentCache(DynamicCache):
 
     @torch.compiler.disable  # a step that asks this of the lent cache would get the length before the step
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        if layer_idx == 0 and self._adapters is self._exchange.decoder:
-            return self._exchange.layout.length
+        with _while_lent(self) as (exchange, adapters):
+            if exchange and layer_idx == 0 and adapters is exchange.decoder:
+                return exchange.layout.length
         return DynamicCache.get_seq_length(self, layer_idx)
 
+    @torch.compiler.disable
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        layout = self._exchange.layout
-        if beam_idx.shape != layout.mask.shape[:1]:
-            DynamicCache.reorder_cache(self, beam_idx)
-            return
-        for adapter in self._adapters:
-            adapter.reorder(layout, beam_idx)
+        with _while_lent(self) as (exchange, adapters):
+            if exchange and beam_idx.shape == exchange.layout.mask.shape[:1]:
+                for adapter in adapters:
+                    adapter.reorder(exchange.layout, beam_idx)
+                return
+        DynamicCache.reorder_cache(self, beam_idx)
 
+    @torch.compiler.disable
     def crop(self, tokens_to_remove: int) -> None:
-        exchange = self._exchange
-        length = exchange.layout.length + int(tokens_to_remove)
-        usual = self._adapters is exchange.decoder and 0 < length <= exchange.layout.length
-        if usual and all(adapter.can_cut_back(exchange.layout, length) for adapter in self._adapters):
-            exchange.cut_back(length)
-        else:
-            DynamicCache.crop(self, tokens_to_remove)
+        with _while_lent(self) as (exchange, adapters):
+            if exchange and adapters is exchange.decoder:
+                layout = exchange.layout
+                length = layout.length + int(tokens_to_remove)
+                if 0 < length <= layout.length and all(each.can_cut_back(layout, length) for each in adapters):
+                    exchange.cut_back(length)
+                    return
+        DynamicCache.crop(self, tokens_to_remove)
 
 
 class LentLayer(abc.ABC):  # noqa: B024 - an object can change only to a class that has the same base
     """The class of a lent cache's layers, for code that took one earlier. Any use brings the tensors back."""
 
     def __getattribute__(self, name: str) -> Any:
-        _fields(self)["_exchange"].leave()
+        _bring_back(self)
         return getattr(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _fields(self)["_exchange"].leave()
+        _bring_back(self)
         setattr(self, name, value)
+
+
+@torch.compiler.disable
+def _bring_back(lent: Any) -> None:
+    if exchange := _fields(lent).get("_exchange"):
+        exchange.leave()
+
+
+@contextlib.contextmanager
+def _while_lent(cache: LentCache) -> Iterator[tuple["Exchange | None", list[Adapter]]]:
+    """Another thread that needs the memory may give the tensors back at any time, but not in this block."""
+    exchange = vars(cache).get("_exchange")
+    with exchange.lock if exchange else contextlib.nullcontext():
+        adapters = vars(cache).get("_adapters")
+        yield (None, []) if adapters is None else (exchange, adapters)
+
+
+class _Attributes:
+    """Those of a layer, to be written whatever its class is."""
+
+    def __init__(self, layer: Any) -> None:
+        self.__dict__ = _fields(layer)
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -118,9 +147,10 @@ class Exchange:
 
     layout: Slots
 
-    def __init__(self, cache: Any, memory: Memory, model: Any, max_length: int, min_capacity: int = 0) -> None:
+    def __init__(self, cache: Any, memory: Memory, model: Any, max_length: int | None, min_capacity: int = 0) -> None:
         config = model.config.get_text_config(decoder=True)
-        self.model = model
+        self.model = weakref.proxy(model)  # a lent cache refers to this exchange, and may outlive the model
+        self.lock = forking.new_lock()
         self.cache: Callable[[], Any] = weakref.ref(cache)
         self.memory, self.max_length, self.min_capacity = memory, max_length, max(min_capacity, MIN_CAPACITY)
         self.positions = getattr(config, "max_position_embeddings", None) or 0
@@ -207,7 +237,8 @@ class Exchange:
         def nbytes(slots: int) -> int:
             return sum(_bytes_in_slots(layer, slots) for layer in attention)
 
-        capacity = max(self.min_capacity, 1 << (self._wanted(length, tokens, LOOK_AHEAD) - 1).bit_length())
+        look_ahead = 0 if self.max_length is None else LOOK_AHEAD  # the caller's own loop may be of a few steps
+        capacity = max(self.min_capacity, 1 << (self._wanted(length, tokens, look_ahead) - 1).bit_length())
         is_prepared = scope.is_warming_up() or nbytes(capacity) <= self.memory.reserved_bytes
         self.is_tight = False
         if not (is_prepared or is_ample(nbytes(capacity), self.model)):
@@ -222,7 +253,7 @@ class Exchange:
 
     def _wanted(self, length: int, tokens: int, look_ahead: int) -> int:
         wanted = length + look_ahead
-        if length < self.max_length < wanted:
+        if self.max_length is not None and length < self.max_length < wanted:
             wanted = int(self.max_length)  # generate() takes any kind of number
         return max(wanted, length + tokens)
 
@@ -254,20 +285,23 @@ class Exchange:
     @torch.compiler.disable
     def leave(self) -> None:
         """Give the tensors back. Does nothing if the cache has them."""
-        self.static = None
-        for reference, own_class in self.lent:
-            if (each := reference()) is not None:
-                object.__setattr__(each, "__class__", own_class)
-                vars(each).pop("_exchange", None)
-                vars(each).pop("_adapters", None)
-        with_views = self.give_back(self.adapters)
-        self.lent, self.adapters, self.decoder = [], [], []
-        for source in with_views:
-            layers.make_contiguous(source)
+        with self.lock, torch.inference_mode(False):  # the cache may be used next in another mode than it is now
+            self.static = None
+            with_views = self.give_back(self.adapters)
+            self.adapters, self.decoder = [], []
+            for source in with_views:
+                layers.make_contiguous(source)
+            for reference, own_class in self.lent:  # last, so that another thread which looks has to wait
+                if (each := reference()) is not None:
+                    object.__setattr__(each, "__class__", own_class)
+                    vars(each).pop("_exchange", None)
+                    vars(each).pop("_adapters", None)
+            self.lent = []
 
     def give_back(self, adapters: list[Adapter]) -> list[Any]:
         """With copies. If memory is short it goes to the layers instead, and those are returned."""
-        alive = [(adapter, source) for adapter in adapters if (source := adapter.source()) is not None]
+        sources = [(adapter, adapter.source()) for adapter in adapters]
+        alive = [(adapter, _Attributes(source)) for adapter, source in sources if source is not None]
         if not (self.is_tight and adapters):
             with contextlib.suppress(torch.OutOfMemoryError):
                 for adapter, source in alive:

@@ -23,8 +23,11 @@ from cgbackend.integrations.transformers import causal
 from cgbackend.integrations.transformers.static_cache.empty_slots import find_leak
 from cgbackend.integrations.transformers.static_cache.exchange import DecodeCache, halves
 from cgbackend.integrations.transformers.static_cache.layers import StaticKeys
+from cgbackend.passes.probe import Unsupported
 from cgbackend.passes.trace import Trace, describe, facts
 from cgbackend.scope import sources
+from cgbackend.scope.reasons import Reason
+from cgbackend.traces.calls import NeedsGradients
 
 _AS_ON_ANY_CACHE = ("update", "get_seq_length")
 """What a model's own attention needs of a cache."""
@@ -77,7 +80,12 @@ class InspectingFrontend(DropInFrontend):
     def settings(self, step: Any) -> Iterator[None]:
         """On a static cache, one trace serves a single row as well as many."""
         self.has_any_batch = _static_cache_of(step) is not None and not self.squeezes
-        with self.watch.watching(), _torch.sizes_may_be_one(self.has_any_batch), causal.tracing(step):
+        with (
+            self.watch.watching(),
+            _torch.sizes_may_be_one(self.has_any_batch),
+            causal.tracing(step),
+            _branching_on_length(_static_cache_of(step)),
+        ):
             yield
 
     def lower(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace | None:
@@ -86,7 +94,12 @@ class InspectingFrontend(DropInFrontend):
             if _torch.guard_on_length_one(gm, but_for_batch=not squeezes):
                 self.squeezes = True
                 return None  # the trace took an axis of length 1 for a longer one
-        trace: Any = super().lower(gm, example_inputs)
+        try:
+            trace: Any = super().lower(gm, example_inputs)
+        except Unsupported as unsupported:
+            if str(unsupported) == Reason.GRADIENTS:
+                raise NeedsGradients from None
+            raise
         if (cache := _static_cache_of(self.watch.arguments["step"])) is not None:
             findings = _inspect(self.watch, _Static(cache, self.watch), gm.graph, trace, example_inputs)
             trace.findings = dataclasses.replace(findings, logits=self.watch.position_in_result("logits", gm.graph))
@@ -96,6 +109,15 @@ class InspectingFrontend(DropInFrontend):
 def _static_cache_of(step: Any) -> Any:
     caches = [value for value in step[1].values() if isinstance(value, Cache)]
     return next((cache for cache in caches if isinstance(halves(cache)[0], DecodeCache)), None)
+
+
+def _branching_on_length(cache: Any) -> contextlib.AbstractContextManager[Any]:
+    """A static cache's length is a tensor. A test such as `length + 1 > table_size` is settled by its capacity."""
+    layers = [] if cache is None else halves(cache)[0].layers
+    first = next((layer for layer in layers if isinstance(layer, StaticKeys)), None)
+    if first is None or first.start is not None:  # a window that slides sets no limit to the length
+        return contextlib.nullcontext()
+    return _torch.branching_on_count(first.cumulative_length, first.keys, 2)
 
 
 class _Static:

@@ -59,6 +59,9 @@ class Memory:
             for blocks in (self.blocks, self.reserved)
         )
 
+    def is_on_current_streams(self) -> bool:
+        return all(torch.cuda.current_stream(device) == last for device, last in self.streams.items())
+
     def use_current_streams(self) -> None:
         """Work on another stream may still be using the blocks. The allocator must know of each stream, too."""
         for device, last in self.streams.items():

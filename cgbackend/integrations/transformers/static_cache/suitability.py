@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import random
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 
-from cgbackend import scope
+from cgbackend import _torch, scope
 from cgbackend.integrations.transformers import user_code
 from cgbackend.integrations.transformers.static_cache import layers
 from cgbackend.integrations.transformers.static_cache.exchange import Exchange, halves
@@ -24,7 +25,7 @@ from cgbackend.traces.record import Record
 Refusal = tuple[str, str]
 """A reason, and its particulars."""
 
-NEVER_TRACED = (Reason.SELF_CHANGING, Reason.KEEPS_CHANGING, Reason.NO_ROOM_FOR_CACHE)
+NEVER_TRACED = (Reason.SELF_CHANGING, Reason.KEEPS_CHANGING, Reason.NO_ROOM_FOR_CACHE, Reason.GRADIENTS)
 """After one of these, the rest of a call is plain eager."""
 _STATE_ELSEWHERE = Reason.STATIC_CACHE_UNTRIED, "it keeps state outside its cache"
 
@@ -126,14 +127,14 @@ class Trials:
             static_inputs[mask_name] = trial.layout.mask
         if inputs.get(mask_name) is not None:
             trial.put_mask(inputs[mask_name])
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with _undoing_draws(device):
             with _undoing_changes(self.model) as changed:
-                expected = self.steps.forward(**inputs | {cache_name: ordinary}).logits
+                expected = _main_output(self.steps.forward(**inputs | {cache_name: ordinary}))
             if changed:
                 return _STATE_ELSEWHERE
             try:
                 with _undoing_changes(self.model):
-                    actual = self.steps.run(cache_name, **static_inputs).logits
+                    actual = _main_output(self.steps.run(cache_name, **static_inputs))
                 error = float((actual.float() - expected.float()).norm() / expected.float().norm())
             except torch.OutOfMemoryError:
                 raise  # it says nothing of the model
@@ -142,6 +143,23 @@ class Trials:
         if not error <= max(1e-4, 4 * torch.finfo(self.model.dtype).eps):
             return Reason.STATIC_CACHE_DIFFERS, f"its logits are off by {error:.2%}"
         return None
+
+
+def _main_output(outputs: Any) -> Tensor:
+    """The logits, or a backbone's hidden states. A loss may come before them."""
+    if (logits := getattr(outputs, "logits", None)) is not None:
+        return logits
+    return next(value for value in _torch.tree_leaves(outputs) if isinstance(value, Tensor) and value.ndim > 0)
+
+
+@contextlib.contextmanager
+def _undoing_draws(device: torch.device) -> Iterator[None]:
+    state = random.getstate()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(state)
 
 
 @contextlib.contextmanager

@@ -100,8 +100,11 @@ def has_media(inputs: dict[str, Any]) -> bool:
     return any(is_media) or bool(inputs.get("mm_encoder_outputs"))
 
 
-def marked(name: str, value: Any) -> Any:
-    """The input with its batch and length axes marked dynamic, which saves a first trace at exact sizes."""
+def marked(name: str, value: Any, rows: int = 1) -> Any:
+    """The input with its batch and length axes marked dynamic, which saves a first trace at exact sizes.
+
+    In a step of several `rows`, an input with one row is broadcast, and that axis is no batch.
+    """
     if isinstance(value, Cache):
         for layer in (layer for half in halves(value) for layer in half.layers if has_keys(layer)):
             _mark(layer.keys, (0, 2))
@@ -110,17 +113,17 @@ def marked(name: str, value: Any) -> Any:
         _mark(value.last_hidden_state, (0, 1))
     is_mask = name.endswith("attention_mask")
     if is_mask and isinstance(value, dict):
-        return {kind: marked(name, mask) for kind, mask in value.items()}
+        return {kind: marked(name, mask, rows) for kind, mask in value.items()}
     axes = (0, -2, -1) if is_mask else TOKEN_AXES.get(name.removeprefix("decoder_"))
     if axes is None or not isinstance(value, Tensor) or value.ndim < 2:
         return value
-    return _mark(value.contiguous().detach(), axes)  # marks stay on the tensor, which may be the caller's
+    return _mark(value.contiguous().detach(), axes, rows)  # marks stay on the tensor, which may be the caller's
 
 
-def _mark(tensor: Tensor | None, axes: tuple[int, ...]) -> Tensor | None:
+def _mark(tensor: Tensor | None, axes: tuple[int, ...], rows: int = 1) -> Tensor | None:
     if tensor is not None and tensor.ndim > max(axes):
         batch = 0 if 0 in axes else tensor.ndim - 2
         for axis in (axis % tensor.ndim for axis in axes):
-            is_single = axis != batch and tensor.shape[axis] == 1
+            is_single = (axis != batch or rows > 1) and tensor.shape[axis] == 1
             (_torch.mark_static if is_single else _torch.mark_dynamic)(tensor, axis)
     return tensor
