@@ -14,9 +14,10 @@ def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
-def before_compiling(function: Any) -> Any:
-    """For a result of `torch.compile(function)`, that function. Otherwise None."""
-    return getattr(function, "__dict__", {}).get("_torchdynamo_orig_callable")
+def is_compiled(function: Any) -> bool:
+    """Whether `torch.compile` has returned it."""
+    is_dynamo_s = getattr(function, "_torchdynamo_wrapper_id", None) == id(function)
+    return is_dynamo_s and not getattr(function, "_torchdynamo_disable", False)
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

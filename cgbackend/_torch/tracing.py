@@ -149,7 +149,7 @@ def trace(code: types.CodeType, names: dict[str, Any], backend: Backend, lists: 
         raise UnknownGuard("the graph's inputs are made by Python code, such as the `random` module's")
     if graph.random_calls:
         name = next(name for name in output.bytecode.co_names if name.startswith("__gen_rand_values"))
-        frame_globals[name] = _Draws.of(graph.random_calls)
+        frame_globals[name] = Draws.of(graph.random_calls)
         found["changed"]["random.getstate()"] = None
     kept, dropped = split_guards(graph)
     checks = checks_of(graph, kept, frame_locals, frame_globals)
@@ -182,11 +182,11 @@ def _is_draw(node: fx.Node) -> bool:
     return isinstance(getattr(node.meta.get("grapharg"), "source", None), RandomValueSource)
 
 
-class _Draws(tuple[tuple[str, tuple[Any, ...], dict[str, Any]], ...]):
+class Draws(tuple[tuple[str, tuple[Any, ...], dict[str, Any]], ...]):
     """A call's draws from `random` that its graph does not use, as layer drop makes at inference. It can be saved."""
 
     @classmethod
-    def of(cls, calls: Sequence[Any]) -> "_Draws":
+    def of(cls, calls: Sequence[Any]) -> "Draws":
         if any(function != getattr(random, function.__name__, None) for function, _, _ in calls):
             raise UnknownGuard("the call draws from a `random.Random` of its own")
         return cls((function.__name__, tuple(args), kwargs) for function, args, kwargs in calls)

@@ -28,7 +28,7 @@ class NotPortable(Exception):
 def describe(value: Any) -> Any:
     if type(value) in BY_TEXT:
         return repr(value)
-    if type(value) in (tuple, list):
+    if type(value) in (tuple, list, _torch.Draws):
         return [type(value).__name__, *map(describe, value)]
     if type(value) in (set, frozenset):
         return sorted(repr(describe(item)) for item in value)

@@ -66,6 +66,8 @@ class DropIn:
         self.other_sizes = picker([index for index, symbol in enumerate(symbols) if symbol in used - repeating])
         self.last_other_sizes: Sizes = ()
         self.changes_in_a_row = 0
+        self.changes_allowed = 1 if config.strict else 0
+        """One change, as at the start of a request, is not yet growth. Under `strict` it must not raise."""
 
     def __call__(self, *args: Any, is_prompt: bool = False, has_warmed_up: bool = False) -> list[Any]:
         """By its shapes, a prompt of one token looks like a decode step."""
@@ -74,8 +76,7 @@ class DropIn:
         other_sizes = self.other_sizes(sizes)
         self.changes_in_a_row = 0 if other_sizes == self.last_other_sizes else self.changes_in_a_row + 1
         self.last_other_sizes = other_sizes
-        # Under `strict`, one change, as at the start of a request, is not yet growth and must not raise.
-        repeats = self.changes_in_a_row <= (1 if self.config.strict else 0)
+        repeats = self.changes_in_a_row <= self.changes_allowed
         step = self.plan_step(sizes, repeats, is_prompt)
         with self.without_autograd():
             return self.executor.run(args, sizes, step, has_warmed_up)[0]

@@ -288,9 +288,4 @@ def test_bad_input_is_refused_before_anything_changes():
         enable(model, ["compiler", "eager"])
     with pytest.raises(TypeError, match="pass the model inside it"):
         enable(torch.compile(model, backend="cgbackend"))
-    with pytest.raises(TypeError, match="got LlamaModel"):
-        enable(model.model)
-    model.compile(backend="cgbackend")
-    with pytest.raises(ValueError, match=r"model\.compile"):
-        enable(model)
     assert "generate" not in vars(model)

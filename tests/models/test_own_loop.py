@@ -157,7 +157,14 @@ def rebuilt(cache):
 
 @pytest.mark.parametrize(
     "action",
-    [lambda cache: cache.crop(-2), swap_rows, halve_keys, copy.deepcopy, rebuilt, lambda c: pickle.loads(pickle.dumps(c))],
+    [
+        lambda cache: cache.crop(-2),
+        swap_rows,
+        halve_keys,
+        copy.deepcopy,
+        rebuilt,
+        lambda c: pickle.loads(pickle.dumps(c)),
+    ],
     ids=["crop", "reorder", "write", "deepcopy", "rebuild", "pickle"],
 )
 def test_what_the_caller_does_to_the_cache_between_steps(action, device):

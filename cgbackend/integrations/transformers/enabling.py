@@ -116,8 +116,7 @@ def _mend_forward(enabled: Enabled) -> None:
     now = vars(enabled.model).get("forward")
     if isinstance(now, Hook):
         return
-    is_compiled = isinstance(_torch.before_compiling(now), Hook)
-    if now is None or is_compiled or _function_of(now) in _beneath_the_hook(enabled):
+    if now is None or _torch.is_compiled(now) or _function_of(now) in _beneath_the_hook(enabled):
         enabled.steps.own_forward = now
         enabled.model.forward = Hook(enabled, "forward")
 
@@ -199,7 +198,12 @@ class Hook:
 
 @torch.compiler.disable
 def _call_outside_dynamo(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return hook(*args, **kwargs)
+    """Dynamo goes on to trace what follows. It is told that the batch varies, or it would do so again for the next."""
+    result = hook(*args, **kwargs)
+    for value in _torch.tree_leaves(list(result.values()) if isinstance(result, Mapping) else result):
+        if isinstance(value, torch.Tensor) and value.ndim > 0:
+            _torch.mark_dynamic(value, 0)
+    return result
 
 
 class _CompiledCall:

@@ -6,6 +6,7 @@ transformers' code runs between our three entries: `generate` once, `prepare_cac
 
 import contextlib
 import contextvars
+import enum
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -73,13 +74,12 @@ def is_offloaded(model: Any) -> bool:
     return any(getattr(each, "offload", False) for hook in hooks for each in getattr(hook, "hooks", [hook]))
 
 
-def prepare_cache(
-    enabled: Enabled, own: Method, /, settings: Any, inputs: dict[str, Any], mode: Any, *args: Any, **kwargs: Any
-) -> Any:
+def prepare_cache(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
     generation = _CURRENT.get()
     if generation is not None and generation.enabled is enabled:
-        generation.begin(settings, mode)
-    return own(settings, inputs, mode, *args, **kwargs)
+        given = dict(zip(("generation_config", "model_kwargs", "generation_mode"), args, strict=False)) | kwargs
+        generation.begin(given["generation_config"], given.get("generation_mode"))
+    return own(*args, **kwargs)
 
 
 def is_generating(enabled: Enabled) -> bool:
@@ -101,6 +101,13 @@ def forward(own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return generation.step(own, args, kwargs)
 
 
+class Phase(enum.Enum):
+    START = enum.auto()
+    AFTER_PROMPT = enum.auto()
+    AFTER_PROMPTS = enum.auto()
+    DECODE = enum.auto()
+
+
 class Generation:
     """One call: how far it has come, and the cache that it has on loan."""
 
@@ -108,7 +115,8 @@ class Generation:
 
     def __init__(self, enabled: Enabled) -> None:
         self.enabled, self.static = enabled, StaticDecoder(enabled)
-        self.is_taken = self.has_started = self.has_decoded = self.is_in_step = False
+        self.phase = Phase.START
+        self.is_taken = self.is_in_step = False
         self.longest_step = 1
         self.chunk_size = 0
         self.draft: Generation | None = None
@@ -140,7 +148,7 @@ class Generation:
         settings.disable_compile = True  # generate() works on its own copy of the settings
         if settings.cache_implementation in _STATIC_CACHES:  # decode gets ours, whose graphs outlive the call
             settings.cache_implementation = settings.max_cache_len = None
-        self.has_started, self.chunk_size = False, settings.prefill_chunk_size or 0
+        self.phase, self.chunk_size = Phase.START, settings.prefill_chunk_size or 0
         self.longest_step = LONGEST_STEP if settings.is_assistant or mode == "assisted_generation" else 1
         static.max_length = max(settings.max_length, (static.max_length or 0) if settings.is_assistant else 0)
         static.refusal = (Reason.CACHE_CHOSEN, "dynamic") if settings.cache_implementation == "dynamic" else None
@@ -154,24 +162,32 @@ class Generation:
 
     def _step(self, own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         static, steps = self.static, self.enabled.steps
-        is_first, self.has_started = not self.has_started, True
         count = 0 if args else token_count(kwargs, steps.ids_name)
+        is_first = self._follow_cache(args, kwargs)
         if is_first:
-            self.has_decoded = False
-            static.follow(kwargs)
             static.make_room(kwargs.get(steps.ids_name))
-        elif not self.has_decoded and 0 < count <= self.longest_step:
-            self._settle_on_cache(kwargs)
         is_short = 0 < count <= self.longest_step and (not is_first or static.can_start_with(kwargs))
         if is_short and (outputs := self._static_step(kwargs, count)) is not None:
             return outputs
         return self.run_on_ordinary_cache(own, args, kwargs, is_first)
 
-    def _settle_on_cache(self, kwargs: dict[str, Any]) -> None:
-        """The first cache that is continued is followed, and not one that was discarded, or a second for guidance."""
-        if any(isinstance(value, Cache) and has_history(value) for value in kwargs.values()):
-            self.has_decoded = True
+    def _follow_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Returns whether this step is a prompt. Its cache is followed, and not a second one such as guidance's.
+
+        Before decode begins there may be more prompts, each of which makes a cache. The one that is used next counts.
+        """
+        has_cache = any(isinstance(value, Cache) for value in kwargs.values())
+        if self.phase is Phase.START:
+            self.phase = Phase.AFTER_PROMPT
             self.static.follow(kwargs)
+            return True
+        if self.phase is not Phase.DECODE and self.static.exchange is not None and not (args or has_cache):
+            self.phase = Phase.AFTER_PROMPTS
+            return True
+        if self.phase is Phase.AFTER_PROMPTS:
+            self.static.follow(kwargs)
+        self.phase = Phase.DECODE
+        return False
 
     def run_on_ordinary_cache(self, own: Method, args: tuple[Any, ...], kwargs: dict[str, Any], is_first: bool) -> Any:
         static, steps = self.static, self.enabled.steps

@@ -16,10 +16,10 @@ from transformers.cache_utils import Cache
 from cgbackend import _torch, background, scope
 from cgbackend.integrations.transformers import generation
 from cgbackend.integrations.transformers.enabled import Enabled
-from cgbackend.integrations.transformers.generation import Generation, Method
+from cgbackend.integrations.transformers.generation import Generation, Method, Phase
 from cgbackend.integrations.transformers.static_cache.exchange import LONGEST_STEP, LentCache, halves
 from cgbackend.integrations.transformers.static_cache.memory import Memory
-from cgbackend.integrations.transformers.static_cache.traced_code import has_history, token_count
+from cgbackend.integrations.transformers.static_cache.traced_code import has_history, token_count, with_plain_strides
 from cgbackend.scope.reasons import Reason
 
 
@@ -27,7 +27,7 @@ def forward(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
     """The entry for every call of the model: a step of generate(), a step of the caller's loop, or neither."""
     if generation.is_generating(enabled):
         return generation.forward(own, args, kwargs)
-    inputs = _inputs_if_ours(enabled, args, kwargs)
+    inputs = _inputs_if_ours(enabled, own, args, kwargs)
     if inputs is None:
         return own(*args, **kwargs)
     cache = _cache_among(inputs)
@@ -47,14 +47,16 @@ def takes(enabled: Enabled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     """Whether `forward` would do more with this call than pass it on."""
     if generation.is_generating(enabled):
         return not torch.is_grad_enabled()
-    return _inputs_if_ours(enabled, args, kwargs) is not None
+    return _inputs_if_ours(enabled, enabled.model.forward, args, kwargs) is not None
 
 
-def _inputs_if_ours(enabled: Enabled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def _inputs_if_ours(
+    enabled: Enabled, own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any] | None:
     """The call's arguments by name. None if it is to run as it would without `enable`."""
     if generation.is_inside_a_step():  # of a model that contains this one, and whose traces contain it too
         return None
-    inputs = _by_name(enabled.model.forward, args, kwargs)
+    inputs = _by_name(own, args, kwargs)
     if inputs is None or (enabled.can_generate and not _is_decode_worth_taking(enabled, inputs)):
         return None
     if torch.is_grad_enabled() and any(each.requires_grad for each in _tensors_read(enabled.model, inputs)):
@@ -104,13 +106,6 @@ def _tensors_read(model: torch.nn.Module, inputs: dict[str, Any]) -> Iterator[Te
     yield from (value for value in _torch.tree_leaves([inputs, layers]) if isinstance(value, Tensor))
 
 
-def _with_plain_strides(value: Any) -> Any:
-    """A slice such as `frames[:, -1:]` has strides that change from step to step, and a trace is for fixed ones."""
-    if type(value) is not Tensor or value.layout != torch.strided or value.ndim == 0:
-        return value
-    return value.reshape(-1).contiguous().view(value.shape).detach()
-
-
 class Loop(Generation):
     """The steps of one cache."""
 
@@ -134,13 +129,14 @@ class Loop(Generation):
             self.is_offloaded = generation.is_offloaded(enabled.model)
         if self.is_offloaded:
             return enabled.traced.run_untraced(own, (), inputs, Reason.OFFLOADED)
-        inputs = {name: _with_plain_strides(value) for name, value in inputs.items()}
+        inputs = {name: with_plain_strides(value) for name, value in inputs.items()}
         static.follow(inputs)
         cache, dtype = static.cache(), enabled.model.dtype
         is_decode = cache is not None and _is_short(enabled, inputs) and (self.dtype is not None or has_history(cache))
         if dtype != self.dtype:  # the keys may be of another type, which a first step looks into
             static.leave()
-        self.has_started, self.dtype = is_decode and dtype == self.dtype, dtype
+        self.phase = Phase.DECODE if is_decode and dtype == self.dtype else Phase.START
+        self.dtype = dtype
         if not is_decode:
             return self.step(own, (), inputs)
         self._reconsider_refusal()

@@ -13,7 +13,7 @@ from cgbackend.integrations.transformers.static_cache import suitability
 from cgbackend.integrations.transformers.static_cache.exchange import Exchange, halves, mask_dtype
 from cgbackend.integrations.transformers.static_cache.layers import has_keys, lengths
 from cgbackend.integrations.transformers.static_cache.memory import Memory, is_ample
-from cgbackend.integrations.transformers.static_cache.traced_code import has_media, marked
+from cgbackend.integrations.transformers.static_cache.traced_code import has_media, marked, with_plain_strides
 from cgbackend.scope.reasons import Reason
 from cgbackend.traces.calls import Found, TracedCalls
 
@@ -197,7 +197,8 @@ class StaticDecoder:
             self._passes_mask = mask is not None or self.enabled.steps.takes_mask()
             rows = exchange.layout.mask.shape[0]
             kwargs = {name: marked(name, value, rows) for name, value in kwargs.items() if name != self.cache_name}
-        inputs = kwargs | {self.cache_name: exchange.static}
+        inputs = {name: with_plain_strides(value) for name, value in kwargs.items()}
+        inputs[self.cache_name] = exchange.static
         if self._passes_mask:
             inputs[mask_name] = exchange.layout.mask
         if mask is not None:

@@ -18,7 +18,8 @@ from transformers.cache_utils import Cache
 
 from cgbackend import _torch
 from cgbackend.config import Config
-from cgbackend.dropin.graph import DropInFrontend
+from cgbackend.dropin.chain import Chain
+from cgbackend.dropin.graph import DropIn, DropInFrontend
 from cgbackend.integrations.transformers import causal
 from cgbackend.integrations.transformers.static_cache.empty_slots import find_leak
 from cgbackend.integrations.transformers.static_cache.exchange import DecodeCache, halves
@@ -104,6 +105,12 @@ class InspectingFrontend(DropInFrontend):
             findings = _inspect(self.watch, _Static(cache, self.watch), gm.graph, trace, example_inputs)
             trace.findings = dataclasses.replace(findings, logits=self.watch.position_in_result("logits", gm.graph))
         return trace
+
+    def plan(self, trace: Trace) -> DropIn | Chain:
+        graph = super().plan(trace)
+        if isinstance(graph, DropIn) and trace.findings is not None:  # on a static cache, sizes are expected to repeat
+            graph.changes_allowed = 1
+        return graph
 
 
 def _static_cache_of(step: Any) -> Any:

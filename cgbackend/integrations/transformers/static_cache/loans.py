@@ -39,9 +39,13 @@ class _Loan:
     watcher: weakref.ref[Any] | None = None
     """Acts when the borrower's cache is freed."""
 
+    def is_free(self) -> bool:
+        borrower = self.borrower  # the watcher may clear it, in any thread
+        return borrower is None or borrower.cache() is None
+
     def end(self) -> None:
-        if self.borrower is not None:
-            self.borrower.move_to(Memory())
+        if (borrower := self.borrower) is not None:
+            borrower.move_to(Memory())
         self.borrower = self.watcher = None
 
 
@@ -71,7 +75,7 @@ class Loans:
                 loan.memory.reserve()
 
     def _lend(self, borrower: Borrower) -> _Loan:
-        loan = self._free_loan()
+        loan = next(filter(_Loan.is_free, self.loans), None)
         is_back_soon = self.steps - self.last_steps.get(borrower, -SOON) < SOON
         if loan is None and not is_back_soon:
             loan = self._least_used_loan()
@@ -83,11 +87,8 @@ class Loans:
         loan.watcher = weakref.ref(borrower.cache(), _dropping_large_memory(weakref.ref(loan)))
         return loan
 
-    def _free_loan(self) -> _Loan | None:
-        return next((loan for loan in self.loans if loan.borrower is None or loan.borrower.cache() is None), None)
-
     def _least_used_loan(self) -> _Loan | None:
-        """Its cache gets the tensors back on this thread's streams, which its owner would not know to wait for."""
+        """Not one of another stream: its cache would get the tensors back on ours, and its owner would not wait."""
         resting = [loan for loan in self.loans if not loan.is_in_use and loan.memory.is_on_current_streams()]
         return min(resting, key=lambda loan: loan.last_step, default=None)
 
@@ -101,7 +102,7 @@ class Loans:
 def _dropping_large_memory(reference: weakref.ref[_Loan]) -> Any:
     def drop(_: Any) -> None:
         loan = reference()
-        if loan is not None and loan.borrower is not None and loan.borrower.has_large_cache():
+        if loan is not None and (borrower := loan.borrower) is not None and borrower.has_large_cache():
             loan.memory, loan.borrower = Memory(), None
 
     return drop

@@ -1,9 +1,12 @@
 """The code that is traced around a model's forward. Once a step has its trace, none of this runs."""
 
 import inspect
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
@@ -100,6 +103,16 @@ def has_media(inputs: dict[str, Any]) -> bool:
     return any(is_media) or bool(inputs.get("mm_encoder_outputs"))
 
 
+def with_plain_strides(value: Any) -> Any:
+    """A slice such as `ids[:, -1:]` has strides that change from step to step, and a trace is for fixed ones."""
+    if type(value) is not Tensor or value.layout != torch.strided:
+        return value
+    plain = itertools.accumulate(reversed(value.shape), operator.mul, initial=1)
+    if all(map(operator.eq, reversed(value.stride()), plain)):
+        return value
+    return value.clone(memory_format=torch.contiguous_format)
+
+
 def marked(name: str, value: Any, rows: int = 1) -> Any:
     """The input with its batch and length axes marked dynamic, which saves a first trace at exact sizes.
 
@@ -117,7 +130,7 @@ def marked(name: str, value: Any, rows: int = 1) -> Any:
     axes = (0, -2, -1) if is_mask else TOKEN_AXES.get(name.removeprefix("decoder_"))
     if axes is None or not isinstance(value, Tensor) or value.ndim < 2:
         return value
-    return _mark(value.contiguous().detach(), axes, rows)  # marks stay on the tensor, which may be the caller's
+    return _mark(with_plain_strides(value).detach(), axes, rows)  # marks stay on the tensor, which may be the caller's
 
 
 def _mark(tensor: Tensor | None, axes: tuple[int, ...], rows: int = 1) -> Tensor | None:
