@@ -17,7 +17,9 @@ Range = tuple[Any, Any]
 """The least and the greatest value. Either may be symbolic, and a test of it then becomes a check of the trace."""
 
 _ORDERS = (operator.lt, operator.le, operator.gt, operator.ge)
-_ONLY_READ = (*_ORDERS, operator.eq, operator.ne, operator.add, operator.sub)
+_TESTS: dict[Any, Callable[..., Any]] = {test: test for test in (*_ORDERS, operator.eq, operator.ne)}
+_TESTS["__eq__"] = operator.eq  # as older releases trace it
+_ONLY_READ = (*_TESTS, operator.add, operator.sub)
 
 
 def branching_on_count(count: Tensor, slots: Tensor, axis: int) -> contextlib.AbstractContextManager[Any]:
@@ -62,8 +64,8 @@ class _Ranges:
         """None if it depends on the count's value, or on anything else."""
         test: Callable[..., Any] = operator.ne
         sides: Any = node, 0
-        if node.target in (*_ORDERS, operator.eq, operator.ne):
-            test, sides = node.target, node.args  # type: ignore[assignment]
+        if node.target in _TESTS:
+            test, sides = _TESTS[node.target], node.args
         if (difference := self._combined(operator.sub, *sides)) is None:
             return None
         low, high = difference

@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, CompileConfig, DynamicCache
+from transformers import AutoConfig, AutoModelForImageTextToText, CompileConfig, DynamicCache, StaticCache
 
 import cgbackend
 from cgbackend import _torch
 from cgbackend.integrations.transformers import disable, enable
 from cgbackend.integrations.transformers.static_cache import exchange, memory
 from tests.helpers import counting, tiny_model
-from tests.models.compare import cache_of, generate_both, generate_unwatched, prompts, state, twins
+from tests.models.compare import CACHE_NAME, cache_of, generate_both, generate_unwatched, prompts, state, twins
 from tests.models.families import FAMILIES, WINDOW
 from tests.models.untraced import static_steps, watch_caches
 
@@ -81,8 +81,11 @@ def test_transformers_does_not_compile_on_top(device):
 
     config = CompileConfig(backend=refuse)
     config._compile_all_devices = True
-    steps = generate_both(model, plain, prompts(5, device=device), cache_implementation="static", compile_config=config)
-    assert steps.decode == {"NONE": 1, "FULL": 4}
+    inputs, given = prompts(5, device=device), {CACHE_NAME: StaticCache(model.config, 16)}
+    with counting() as steps:
+        actual = model.generate(**inputs, **given, max_new_tokens=6, compile_config=config)
+    assert torch.equal(actual, plain.generate(**inputs, max_new_tokens=6))
+    assert steps == {"NONE": 2, "FULL": 4}
 
 
 def test_a_prompt_with_an_image_runs_uncompiled_and_its_decode_is_full(device):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from torch.testing import assert_close
-from transformers import DynamicCache, GenerationConfig, LlamaForCausalLM, StaticCache
+from transformers import DynamicCache, GenerationConfig, LlamaForCausalLM
 
 import cgbackend
 from cgbackend import disable, enable
@@ -187,13 +187,6 @@ def test_asking_for_a_static_cache_changes_nothing(place, device, shared_traces)
     assert asking.get("generation_config", model.generation_config).cache_implementation == (
         None if place == "call" else "static"
     )
-
-
-def test_a_static_cache_that_is_passed_in_is_used(device):
-    model, plain = twins(device)
-    caches = [StaticCache(plain.config, 16) for _ in range(2)]
-    _, steps = generate_unwatched(model, plain, prompts(5, device=device), caches=caches, disable_compile=True)
-    assert steps["FULL"] == 4
 
 
 def compile_module(model):
