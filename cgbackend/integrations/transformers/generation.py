@@ -102,9 +102,12 @@ def forward(own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 class Phase(enum.Enum):
+    """Where a call is, before its next step."""
+
     START = enum.auto()
     AFTER_PROMPT = enum.auto()
     AFTER_PROMPTS = enum.auto()
+    """Each has made a cache, and it is not yet known which goes on."""
     DECODE = enum.auto()
 
 
@@ -112,11 +115,14 @@ class Generation:
     """One call: how far it has come, and the cache that it has on loan."""
 
     is_of_generate = True
+    """False for the steps of a loop that the caller runs."""
 
     def __init__(self, enabled: Enabled) -> None:
         self.enabled, self.static = enabled, StaticDecoder(enabled)
         self.phase = Phase.START
-        self.is_taken = self.is_in_step = False
+        self.is_taken = False
+        self.is_in_step = False
+        """Meanwhile an enabled model that is called directly is part of this one's step."""
         self.longest_step = 1
         self.chunk_size = 0
         self.draft: Generation | None = None
