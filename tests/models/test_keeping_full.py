@@ -87,6 +87,9 @@ def musicgens(device, kind="Musicgen", **changes):
     config = getattr(transformers, f"{kind}Config")(**{name: part.to_dict() for name, part in parts.items()})
     plain = getattr(transformers, f"{kind}ForConditionalGeneration")(config).to(device).eval()
     plain.generation_config.update(**tokens)
+    for layers in (plain.audio_encoder.encoder.layers, plain.audio_encoder.decoder.layers):
+        for index in [index for index, layer in enumerate(layers) if hasattr(layer, "lstm")]:
+            layers[index] = torch.nn.Identity()  # the simulator has no LSTM, and the codec runs outside the steps
     return enable(copy.deepcopy(plain), **EAGER), plain
 
 

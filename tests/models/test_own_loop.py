@@ -328,7 +328,7 @@ def test_inference_mode_and_frozen_weights_with_gradients_on(device):
 @pytest.mark.parametrize("needs", ["weights", "input", "cache", "hook"])
 def test_a_call_that_needs_gradients_is_not_compiled(needs, device):
     gradients = []
-    for twin in backbones(device):
+    for twin in backbones(device, attn_implementation="eager"):  # the simulator has no backward for SDPA
         torch.manual_seed(0)
         cache, embeds, leaf = DynamicCache(), torch.randn(1, 6, 64, device=device), torch.ones((), device=device)
         for piece in embeds.requires_grad_(False)[:, :5].split([3, 1, 1], 1):
