@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import threading
+import time
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from transformers import DynamicCache, ViTConfig, ViTModel
 
 import cgbackend
 from cgbackend import disable, enable
-from cgbackend.integrations.transformers.static_cache import exchange, memory
+from cgbackend.integrations.transformers.static_cache import exchange, layers, memory
 from cgbackend.scope.reasons import Reason
 from tests.helpers import counting, tiny_model
 from tests.models.compare import CACHE_NAME, cache_of, generate_both, generate_unwatched, prompts, state, twins
@@ -178,15 +179,15 @@ def test_what_the_caller_does_to_the_cache_between_steps(action, device):
 
 def test_a_layer_that_was_taken_earlier_is_right_after_every_step(device):
     sequence = Sequence(*backbones(device))
-    layers, modes = [cache.layers[0] for cache in sequence.caches], Counter()
+    taken, modes = [cache.layers[0] for cache in sequence.caches], Counter()
     for _ in range(4):
         modes += sequence.decode(1)
-        assert_close(layers[0].keys, layers[1].keys, **CLOSE)
+        assert_close(taken[0].keys, taken[1].keys, **CLOSE)
     assert modes == {"NONE": 1, "FULL": 3}
     sequence.decode(1)
     sequence.caches = sequence.outputs = None
     Sequence(*sequence.models).decode(1)
-    assert_close(layers[0].values, layers[1].values, **CLOSE)
+    assert_close(taken[0].values, taken[1].values, **CLOSE)
 
 
 def test_caches_that_take_turns_keep_their_own_memory(device, monkeypatch):
@@ -442,3 +443,25 @@ def test_a_language_model_and_its_backbone_are_both_enabled(is_promised, device)
         sequence = Sequence(*pair)
         assert sequence.decode(3) == {"NONE": 1, "FULL": 2}
         sequence.check()
+
+
+def test_one_thread_reads_a_cache_while_another_takes_its_memory(monkeypatch):
+    model, plain = backbones()
+    old = Sequence(model, plain)
+    old.decode(3)
+    new, leave, is_giving_back = Sequence(model, plain), layers.Keys.leave, threading.Event()
+
+    def slowly(*args):
+        is_giving_back.set()
+        time.sleep(0.2)
+        leave(*args)
+
+    def read():
+        assert is_giving_back.wait(60)
+        old.check()
+
+    monkeypatch.setattr(layers.Keys, "leave", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read)
+        assert new.decode(2) == {"FULL": 2}
+        reading.result()

@@ -288,14 +288,15 @@ class Exchange:
         with self.lock, torch.inference_mode(False):  # the cache may be used next in another mode than it is now
             self.static = None
             with_views = self.give_back(self.adapters)
+            lent = [(each, own_class) for reference, own_class in self.lent if (each := reference()) is not None]
             self.adapters, self.decoder = [], []
+            for each, _ in lent:
+                _fields(each).pop("_adapters", None)  # they hold static memory, which the next loop is to free
             for source in with_views:
                 layers.make_contiguous(source)
-            for reference, own_class in self.lent:  # last, so that another thread which looks has to wait
-                if (each := reference()) is not None:
-                    object.__setattr__(each, "__class__", own_class)
-                    vars(each).pop("_exchange", None)
-                    vars(each).pop("_adapters", None)
+            for each, own_class in lent:  # last, so that another thread which looks has to wait
+                object.__setattr__(each, "__class__", own_class)
+                vars(each).pop("_exchange", None)
             self.lent = []
 
     def give_back(self, adapters: list[Adapter]) -> list[Any]:
