@@ -49,8 +49,8 @@ class DecodeCache(StaticCache):
 class LentCache(DynamicCache):
     """The class of an ordinary cache while its tensors are in static memory.
 
-    What a decode loop asks between steps is answered here, from the host. Any other use goes through `layers`, which first
-    brings the tensors back and makes this a plain DynamicCache again. The next step then enters anew.
+    What a decode loop asks between steps is answered here, from the host. Any other use goes through `layers`, which
+    first brings the tensors back and makes this a plain DynamicCache again. The next step then enters anew.
     """
 
     is_compileable = False
