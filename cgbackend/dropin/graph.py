@@ -66,6 +66,8 @@ class DropIn:
         self.other_sizes = picker([index for index, symbol in enumerate(symbols) if symbol in used - repeating])
         self.last_other_sizes: Sizes = ()
         self.changes_in_a_row = 0
+        self.changes_allowed = 1 if config.strict else 0
+        """One change, as at the start of a request, is not yet growth. Under `strict` it must not raise."""
 
     def __call__(self, *args: Any, is_prompt: bool = False, has_warmed_up: bool = False) -> list[Any]:
         """By its shapes, a prompt of one token looks like a decode step."""
@@ -74,8 +76,7 @@ class DropIn:
         other_sizes = self.other_sizes(sizes)
         self.changes_in_a_row = 0 if other_sizes == self.last_other_sizes else self.changes_in_a_row + 1
         self.last_other_sizes = other_sizes
-        # Under `strict`, one change, as at the start of a request, is not yet growth and must not raise.
-        repeats = self.changes_in_a_row <= (1 if self.config.strict else 0)
+        repeats = self.changes_in_a_row <= self.changes_allowed
         step = self.plan_step(sizes, repeats, is_prompt)
         with self.without_autograd():
             return self.executor.run(args, sizes, step, has_warmed_up)[0]
@@ -165,4 +166,17 @@ class DropInFrontend:
 @functools.lru_cache(64)
 def backend_for(config: Config) -> Callable[..., Any]:
     """Dynamo shares a function's traces only between callers with the same backend."""
-    return functools.partial(compile_graph, config=config)
+    return functools.partial(_compile_part, config=config)
+
+
+def _compile_part(gm: fx.GraphModule, example_inputs: Sequence[Any], config: Config) -> Callable[..., Any]:
+    """Its outputs show which of their sizes vary, so that the part after a graph break is traced once for all sizes."""
+    varying, graph = _torch.varying_output_axes(gm), compile_graph(gm, example_inputs, config)
+
+    def part(*args: Any) -> Any:
+        outputs = graph(*args)
+        for index, axis in varying:
+            _torch.mark_dynamic(outputs[index], axis)
+        return outputs
+
+    return part

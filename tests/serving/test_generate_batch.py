@@ -315,6 +315,18 @@ class TestModels:
         torch.testing.assert_close(found[-1], plain(**padded).logits)
         assert type(model.config._attn_implementation) is str
 
+    @pytest.mark.parametrize("also", ["compile", "backbone", "backbone alone"])
+    def test_beside_the_other_ways_in(self, also):
+        model, plain = twins("cpu")
+        if also == "compile":
+            model.compile(backend="cgbackend", options={"compiler": "eager"})
+        else:
+            cgbackend.enable(model.model, SIZES)
+        if also == "backbone alone":
+            cgbackend.disable(model)
+        assert batched(model, PROMPTS, small()) == one_by_one(plain, PROMPTS)
+        assert cgbackend.stats().steps["FULL"] >= NEW - 3 if also != "backbone alone" else not cgbackend.stats().traces
+
     def test_a_wrapper_around_forward_runs_in_each_step(self):
         model, plain = twins("cpu")
         for each in (model, plain):

@@ -6,11 +6,14 @@ transformers' code runs between our three entries: `generate` once, `prepare_cac
 
 import contextlib
 import contextvars
+import enum
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from transformers.cache_utils import Cache
+from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS
 
 from cgbackend import background, scope
 from cgbackend.cache_dir.root import find_root
@@ -28,10 +31,11 @@ from cgbackend.scope.reasons import Reason
 
 Method = Callable[..., Any]
 """The model's own, which an entry stands in for."""
+_STATIC_CACHES = [name for name in ALL_STATIC_CACHE_IMPLEMENTATIONS if "offloaded" not in name]
 
 
 def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
-    if _is_offloaded(enabled.model):
+    if is_offloaded(enabled.model):
         with _Untraced(enabled).entered():
             return own(*args, **kwargs)
     enabled.steps.stand_ins.refresh()
@@ -41,7 +45,7 @@ def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any
             return own(*args, **kwargs)
     if outer is None:
         background.collect()
-    user_code.drop_repeated_hooks(enabled.model)
+    get_ready(enabled)
     is_awaited = outer is not None and outer.enabled is enabled and not outer.is_taken  # as warm_up() makes its calls
     generation = outer if outer is not None and is_awaited else Generation(enabled)
     generation.is_taken = True
@@ -51,41 +55,74 @@ def generate(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any
             kwargs["custom_generate"] = functools.partial(
                 decode_loop.decode, generation.static, "position_ids" in kwargs
             )
+            generation.is_in_step = True  # that loop runs nothing else
     with contextlib.closing(generation), generation.entered():
-        if not (enabled.traced.table.traces or background.must_wait()) and enabled.model.device.type == "cpu":
-            library.order(find_root(enabled.config.cache_dir))  # it is built while the model is traced
         return own(*args, **kwargs)
 
 
-def _is_offloaded(model: Any) -> bool:
+def get_ready(enabled: Enabled) -> None:
+    """Before a sequence's first step."""
+    user_code.drop_repeated_hooks(enabled.model)
+    if not (enabled.traced.table.traces or background.must_wait()) and enabled.model.device.type == "cpu":
+        with scope.entered(enabled.scope):
+            library.order(find_root(enabled.config.cache_dir))  # it is built while the model is traced
+
+
+def is_offloaded(model: Any) -> bool:
     """accelerate fetches a module's weights for each call of it, in a hook that no trace can hold."""
-    hooks = [getattr(module, "_hf_hook", None) for module in model.modules()] if hasattr(model, "_hf_hook") else []
+    hooks = [vars(module).get("_hf_hook") for module in model.modules()] if hasattr(model, "_hf_hook") else []
     return any(getattr(each, "offload", False) for hook in hooks for each in getattr(hook, "hooks", [hook]))
 
 
-def prepare_cache(
-    enabled: Enabled, own: Method, /, settings: Any, inputs: dict[str, Any], mode: Any, *args: Any, **kwargs: Any
-) -> Any:
+def prepare_cache(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
     generation = _CURRENT.get()
     if generation is not None and generation.enabled is enabled:
-        generation.begin(settings, mode)
-    return own(settings, inputs, mode, *args, **kwargs)
+        given = dict(zip(("generation_config", "model_kwargs", "generation_mode"), args, strict=False)) | kwargs
+        generation.begin(given["generation_config"], given.get("generation_mode"))
+    return own(*args, **kwargs)
 
 
-def forward(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
+def is_generating(enabled: Enabled) -> bool:
     generation = _CURRENT.get()
-    if generation is None or generation.enabled is not enabled or torch.is_grad_enabled():
+    return generation is not None and generation.enabled is enabled and generation.is_of_generate
+
+
+def is_inside_a_step() -> bool:
+    generation = _CURRENT.get()
+    return generation is not None and generation.is_in_step
+
+
+def forward(own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For the model that is generating."""
+    generation = _CURRENT.get()
+    if generation is None or torch.is_grad_enabled():
         return own(*args, **kwargs)
     kwargs.pop("tokenizer", None)  # it is for `stop_strings`, and would make this another kind of step
     return generation.step(own, args, kwargs)
 
 
+class Phase(enum.Enum):
+    """Where a call is, before its next step."""
+
+    START = enum.auto()
+    AFTER_PROMPT = enum.auto()
+    AFTER_PROMPTS = enum.auto()
+    """Each has made a cache, and it is not yet known which goes on."""
+    DECODE = enum.auto()
+
+
 class Generation:
     """One call: how far it has come, and the cache that it has on loan."""
 
+    is_of_generate = True
+    """False for the steps of a loop that the caller runs."""
+
     def __init__(self, enabled: Enabled) -> None:
         self.enabled, self.static = enabled, StaticDecoder(enabled)
-        self.is_taken = self.has_started = False
+        self.phase = Phase.START
+        self.is_taken = False
+        self.is_in_step = False
+        """Meanwhile an enabled model that is called directly is part of this one's step."""
         self.longest_step = 1
         self.chunk_size = 0
         self.draft: Generation | None = None
@@ -115,22 +152,52 @@ class Generation:
         """A decode loop is about to start. A model with its own `generate` may run several in one call."""
         static = self.static
         settings.disable_compile = True  # generate() works on its own copy of the settings
-        self.has_started, self.chunk_size = False, settings.prefill_chunk_size or 0
+        if settings.cache_implementation in _STATIC_CACHES:  # decode gets ours, whose graphs outlive the call
+            settings.cache_implementation = settings.max_cache_len = None
+        self.phase, self.chunk_size = Phase.START, settings.prefill_chunk_size or 0
         self.longest_step = LONGEST_STEP if settings.is_assistant or mode == "assisted_generation" else 1
-        static.max_length = max(settings.max_length, static.max_length if settings.is_assistant else 0)
+        static.max_length = max(settings.max_length, (static.max_length or 0) if settings.is_assistant else 0)
         static.refusal = (Reason.CACHE_CHOSEN, "dynamic") if settings.cache_implementation == "dynamic" else None
 
     def step(self, own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        was_in_step, self.is_in_step = self.is_in_step, True
+        try:
+            return self._step(own, args, kwargs)
+        finally:
+            self.is_in_step = was_in_step
+
+    def _step(self, own: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         static, steps = self.static, self.enabled.steps
-        is_first, self.has_started = not self.has_started, True
-        if is_first:  # only this step's cache is followed, and not a second one such as guidance's
-            static.follow(kwargs)
         count = 0 if args else token_count(kwargs, steps.ids_name)
+        is_first = self._follow_cache(args, kwargs)
         if is_first:
             static.make_room(kwargs.get(steps.ids_name))
         is_short = 0 < count <= self.longest_step and (not is_first or static.can_start_with(kwargs))
         if is_short and (outputs := self._static_step(kwargs, count)) is not None:
             return outputs
+        return self.run_on_ordinary_cache(own, args, kwargs, is_first)
+
+    def _follow_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Returns whether this step is a prompt. Its cache is followed, and not a second one such as guidance's.
+
+        Before decode begins there may be more prompts, each of which makes a cache. The one that is used next counts.
+        """
+        has_cache = any(isinstance(value, Cache) for value in kwargs.values())
+        if self.phase is Phase.START:
+            self.phase = Phase.AFTER_PROMPT
+            self.static.follow(kwargs)
+            return True
+        if self.phase is not Phase.DECODE and self.static.exchange is not None and not (args or has_cache):
+            self.phase = Phase.AFTER_PROMPTS
+            return True
+        if self.phase is Phase.AFTER_PROMPTS:
+            self.static.follow(kwargs)
+        self.phase = Phase.DECODE
+        return False
+
+    def run_on_ordinary_cache(self, own: Method, args: tuple[Any, ...], kwargs: dict[str, Any], is_first: bool) -> Any:
+        static, steps = self.static, self.enabled.steps
+        count = 0 if args else token_count(kwargs, steps.ids_name)
         if not is_first and static.refusal and static.refusal[0] in NEVER_TRACED:
             return self.enabled.traced.run_untraced(own, args, kwargs, Reason(static.refusal[0]))
         if not is_first:
@@ -175,7 +242,7 @@ class Generation:
 
     def _refuse_length(self, kwargs: dict[str, Any], count: int) -> Refusal | None:
         """Later chunks of a prompt, and a second cache's prompt, are long by nature."""
-        is_followed = self.static.exchange is None or kwargs.get(self.static.cache_name) is self.static.cache()
+        is_followed = self.static.cache() is None or self.static.name_of_cache(kwargs) is not None
         if count > max(self.longest_step, self.chunk_size) and is_followed:
             return Reason.LONG_STEP, f"the most is {self.longest_step}"
         return None

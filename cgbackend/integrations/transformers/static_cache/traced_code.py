@@ -1,16 +1,19 @@
 """The code that is traced around a model's forward. Once a step has its trace, none of this runs."""
 
 import inspect
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
 from cgbackend import _torch
 from cgbackend.integrations.transformers.static_cache.exchange import LentCache, halves
 from cgbackend.integrations.transformers.static_cache.layers import StaticKeys, has_keys
-from cgbackend.integrations.transformers.static_cache.stand_ins import StandIns, Swap
+from cgbackend.integrations.transformers.static_cache.stand_ins import StandIns, call_with
 
 TOKEN_AXES = {"input_ids": (0, 1), "inputs_embeds": (0, 1), "position_ids": (-2, -1), "token_type_ids": (0, 1)}
 
@@ -50,22 +53,13 @@ class Steps:
             widest = max(layer.sliding_window for layer in attention)
             inputs[self.mask_name] = attention[0].hide_dropped_tokens(inputs[self.mask_name], widest)
         swaps = self.stand_ins.swaps(attention[0].keys, attention[0].keys.shape[0] * tokens)
-        outputs = self._forward_with(swaps, inputs) if swaps else self.forward(**inputs)
+        outputs = call_with(swaps, self.forward, **inputs) if swaps else self.forward(**inputs)
         for layer in attention:
             if layer.written != tokens:
                 raise RuntimeError("a step does not add its tokens to every layer")
             layer.written = 0
         attention[0].cumulative_length.add_(tokens)
         return outputs
-
-    def _forward_with(self, swaps: list[Swap], inputs: dict[str, Any]) -> Any:
-        try:
-            for owner, name, _, replacement in swaps:
-                setattr(owner, name, replacement)
-            return self.forward(**inputs)
-        finally:
-            for owner, name, original, _ in swaps:
-                setattr(owner, name, original)
 
 
 def token_count(inputs: dict[str, Any], ids_name: str) -> int:
@@ -100,8 +94,21 @@ def has_media(inputs: dict[str, Any]) -> bool:
     return any(is_media) or bool(inputs.get("mm_encoder_outputs"))
 
 
-def marked(name: str, value: Any) -> Any:
-    """The input with its batch and length axes marked dynamic, which saves a first trace at exact sizes."""
+def with_plain_strides(value: Any) -> Any:
+    """A slice such as `ids[:, -1:]` has strides that change from step to step, and a trace is for fixed ones."""
+    if type(value) is not Tensor or value.layout != torch.strided:
+        return value
+    plain = itertools.accumulate(reversed(value.shape), operator.mul, initial=1)
+    if all(map(operator.eq, reversed(value.stride()), plain)):
+        return value
+    return value.clone(memory_format=torch.contiguous_format)
+
+
+def marked(name: str, value: Any, rows: int = 1) -> Any:
+    """The input with its batch and length axes marked dynamic, which saves a first trace at exact sizes.
+
+    In a step of several `rows`, an input with one row is broadcast, and that axis is no batch.
+    """
     if isinstance(value, Cache):
         for layer in (layer for half in halves(value) for layer in half.layers if has_keys(layer)):
             _mark(layer.keys, (0, 2))
@@ -110,17 +117,17 @@ def marked(name: str, value: Any) -> Any:
         _mark(value.last_hidden_state, (0, 1))
     is_mask = name.endswith("attention_mask")
     if is_mask and isinstance(value, dict):
-        return {kind: marked(name, mask) for kind, mask in value.items()}
+        return {kind: marked(name, mask, rows) for kind, mask in value.items()}
     axes = (0, -2, -1) if is_mask else TOKEN_AXES.get(name.removeprefix("decoder_"))
     if axes is None or not isinstance(value, Tensor) or value.ndim < 2:
         return value
-    return _mark(value.contiguous().detach(), axes)  # marks stay on the tensor, which may be the caller's
+    return _mark(with_plain_strides(value).detach(), axes, rows)  # marks stay on the tensor, which may be the caller's
 
 
-def _mark(tensor: Tensor | None, axes: tuple[int, ...]) -> Tensor | None:
+def _mark(tensor: Tensor | None, axes: tuple[int, ...], rows: int = 1) -> Tensor | None:
     if tensor is not None and tensor.ndim > max(axes):
         batch = 0 if 0 in axes else tensor.ndim - 2
         for axis in (axis % tensor.ndim for axis in axes):
-            is_single = axis != batch and tensor.shape[axis] == 1
+            is_single = (axis != batch or rows > 1) and tensor.shape[axis] == 1
             (_torch.mark_static if is_single else _torch.mark_dynamic)(tensor, axis)
     return tensor
