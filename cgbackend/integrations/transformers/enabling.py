@@ -33,7 +33,6 @@ _ENTRIES: dict[str, Callable[..., Any]] = {
 }
 _BACKBONE_ENTRIES = ("forward", "compile")
 """Those that a model has even if it cannot generate."""
-_CACHE_PARAMETERS = {"cache", "past_key_values", "cache_params"}
 _PRIVATE_NAMES = (
     "_can_compile_fullgraph",
     "_prefill",
@@ -82,7 +81,7 @@ def _check_model(model: Any) -> None:
         )
     parameters = inspect.signature(type(model).forward).parameters
     passes_all_on = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
-    if not (isinstance(model, GenerationMixin) or passes_all_on or _CACHE_PARAMETERS & parameters.keys()):
+    if not (isinstance(model, GenerationMixin) or passes_all_on or own_loop.CACHE_PARAMETERS & parameters.keys()):
         raise TypeError(
             f"enable() takes a model that decodes, and {kind} can neither generate nor take a cache. "
             'Pass the decoder inside it, or use torch.compile(backend="cgbackend")'

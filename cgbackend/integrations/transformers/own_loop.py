@@ -22,6 +22,8 @@ from cgbackend.integrations.transformers.static_cache.memory import Memory
 from cgbackend.integrations.transformers.static_cache.traced_code import has_history, token_count, with_plain_strides
 from cgbackend.scope.reasons import Reason
 
+CACHE_PARAMETERS = frozenset({"cache", "past_key_values", "cache_params"})
+
 
 def forward(enabled: Enabled, own: Method, /, *args: Any, **kwargs: Any) -> Any:
     """The entry for every call of the model: a step of generate(), a step of the caller's loop, or neither."""
@@ -57,7 +59,9 @@ def _inputs_if_ours(
     if generation.is_inside_a_step():  # of a model that contains this one, and whose traces contain it too
         return None
     inputs = _by_name(own, args, kwargs)
-    if inputs is None or (enabled.can_generate and not _is_decode_worth_taking(enabled, inputs)):
+    if inputs is None or not all(isinstance(inputs.get(name), Cache | None) for name in CACHE_PARAMETERS):
+        return None  # such as the paged cache of transformers' own continuous batching
+    if enabled.can_generate and not _is_decode_worth_taking(enabled, inputs):
         return None
     if torch.is_grad_enabled() and any(each.requires_grad for each in _tensors_read(enabled.model, inputs)):
         if _continues_a_cache(enabled, inputs):  # not a training step, so `no_grad` may have been forgotten
