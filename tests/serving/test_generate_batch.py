@@ -118,8 +118,12 @@ class TestSteps:
         monkeypatch.setattr("cgbackend.integrations.transformers.static_cache.memory.ALWAYS_AMPLE", {})
         model, _ = twins(device)
         look = lambda manager: weakref.ref(manager.batch_processor.cache.cache_tensor.untyped_storage())  # noqa: E731
-        _, memory = in_step(model, PROMPTS, search(), small(num_blocks=256), look)
-        assert memory() is None
+        gc.disable()
+        try:
+            memories = [in_step(model, PROMPTS, search(), small(num_blocks=256), look)[1] for _ in range(2)]
+        finally:
+            gc.enable()
+        assert [memory() for memory in memories] == [None, None]
 
     @pytest.mark.parametrize(
         "settings",

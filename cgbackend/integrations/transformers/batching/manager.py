@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from cgbackend import scope
 from cgbackend.integrations.paged.attention import PAGED
 from cgbackend.integrations.transformers import choosing
 from cgbackend.integrations.transformers.batching import drawing
-from cgbackend.integrations.transformers.batching.stepper import Span, Stepper, Steppers, check_prompt
+from cgbackend.integrations.transformers.batching.stepper import KEPT_MANAGER, Span, Stepper, Steppers, check_prompt
 from cgbackend.kernels import sampling
 
 _FULL_ATTENTION = "full_attention"
@@ -29,6 +30,7 @@ _FULL_ATTENTION = "full_attention"
 
 class Manager(ContinuousBatchingManager):
     steppers: Steppers
+    batch_processor: Any
 
     @classmethod
     def take_over(cls, manager: Any, steppers: Steppers) -> Any:
@@ -49,6 +51,30 @@ class Manager(ContinuousBatchingManager):
         """`generate_batch` asks for this by default, so only `warming_up()` makes it wait for every graph."""
         super().warmup()
         self.warmed_up = scope.is_warming_up()
+
+    def stop(
+        self,
+        block: bool = True,
+        timeout: float | None = None,
+        keep_for_next_session: bool = False,
+        hard_stop: bool = False,
+    ) -> None:
+        """Without transformers' full collection and its wait for the idle loop, which can outlast a whole call."""
+        status = self.background_thread_status
+        if self._generation_thread is None or status.is_pause_requested(local=True):
+            super().stop(block, timeout, keep_for_next_session, hard_stop)  # it warns or raises
+            return
+        status.request_stop(
+            status.HARD_STOP if hard_stop else status.FLUSH_AND_STOP, self.distributed_helper.global_rank
+        )
+        self._wake_up_loop.set()
+        if block:
+            self.join(time.perf_counter(), timeout)
+        if keep_for_next_session:
+            setattr(self.model, KEPT_MANAGER, self)
+        else:
+            self.batch_processor = None
+            torch.cuda.empty_cache()
 
     def _get_batch_processor(self) -> Any:
         if self.batch_processor is not None:

@@ -21,7 +21,7 @@ from cgbackend.scope import Scope, forking, strict
 from cgbackend.scope.reasons import Reason
 
 LEAST_TABLE_WIDTH = 32
-_KEPT_MANAGER = "_cached_continuous_batching_manager"
+KEPT_MANAGER = "_cached_continuous_batching_manager"
 
 
 class Refused(Exception):
@@ -203,13 +203,13 @@ class Steppers:
     def close(self) -> None:
         """A manager that the model keeps for its next call would go on with our step."""
         if getattr(kept_manager(self.model), "steppers", None) is self:
-            delattr(self.model, _KEPT_MANAGER)
+            delattr(self.model, KEPT_MANAGER)
         self.spare.clear()
 
 
 def kept_manager(model: Any) -> Any:
     """After a call with `persistent_manager=True`, every later one gets this manager, whatever its settings."""
-    return vars(model).get(_KEPT_MANAGER)
+    return vars(model).get(KEPT_MANAGER)
 
 
 def _outline(model: Any, page_size: int) -> Any:
