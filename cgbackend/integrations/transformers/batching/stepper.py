@@ -45,10 +45,17 @@ def check_prompt(tokens: Sequence[int]) -> None:
         raise ValueError("a prompt is empty; give it at least one token, such as the model's bos token")
 
 
-class _CountedAs(Runner):
+class _ModelsRunner(Runner):
+    """Its counts and graphs are the enabled model's."""
+
     def __init__(self, owner: Scope, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._scope = owner
+
+    def skip_guards(self) -> None:
+        """For a caller who alone has the model, after a capture. Does nothing if the step changes Python objects."""
+        records = [traced.record for traced in self._table.traces]
+        self._skip_guards = not any(record.changes or record.appends for record in records)
 
 
 class Stepper:
@@ -69,7 +76,7 @@ class Stepper:
         self.cache: Any = None
         self.address = 0
         """Of the cache's memory, when the layers got their parts of it."""
-        self.runner: Runner | None = None
+        self.runner: _ModelsRunner | None = None
         self.table_width = 0
         self.is_one_graph = True
 
@@ -123,7 +130,7 @@ class Stepper:
             usual = max(LEAST_TABLE_WIDTH, -(-self.positions // self.page_size))
             self.table_width = usual if blocks <= usual else 2 * blocks
             inputs = self.paged.inputs(self.table_width)
-            self.runner = _CountedAs(self.scope, self.paged.step, self.config, inputs, device=self.model.device)
+            self.runner = _ModelsRunner(self.scope, self.paged.step, self.config, inputs, device=self.model.device)
         return self.runner
 
     def _layers(self, memory: Tensor) -> list[LayerPages]:

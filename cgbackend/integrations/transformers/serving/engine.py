@@ -89,7 +89,9 @@ class _OurBatch(_WithCounts, CBGenerateRunner):
         logger.info("Warming up continuous batching")
         with scope.warming_up():
             super().__init__(model, *args)
-        self.manager.batch_processor.choose = choices.Chooser(model.device)
+        processor = self.manager.batch_processor
+        processor.choose = choices.Chooser(model.device)
+        processor.stepper.runner.skip_guards()
         self.manager.logit_processor.supported_keys[choices.KEY] = choices.Request
 
     def generate(self, request_id: int, inputs: dict[str, Any], settings: dict[str, Any], stream: bool) -> None:
