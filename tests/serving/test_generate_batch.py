@@ -293,6 +293,16 @@ class TestModels:
         compare()
         assert answers[0] != answers[1] != answers[2] != answers[0]
 
+    def test_a_backbone_that_is_put_in_after_enable_attends_to_the_cache(self):
+        model, plain = twins("cpu")
+        batched(model, PROMPTS)
+        for each in (model, plain):
+            other = tiny_model(seed=1)
+            each.model, each.config = other.model, other.config
+        with counting() as steps:
+            assert batched(model, PROMPTS) == one_by_one(plain, PROMPTS)
+        assert steps["FULL"]
+
     def test_a_graph_break_runs_uncompiled_and_is_counted(self):
         model, plain = twins("cpu")
         model.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())

@@ -8,7 +8,7 @@ from transformers import GenerationMixin
 
 from cgbackend.config import Config
 from cgbackend.dropin.graph import backend_for
-from cgbackend.integrations.transformers.batching.stepper import Steppers
+from cgbackend.integrations.transformers.batching.keeping import Steppers
 from cgbackend.integrations.transformers.static_cache.exchange import LONGEST_STEP
 from cgbackend.integrations.transformers.static_cache.inspection import InspectingFrontend
 from cgbackend.integrations.transformers.static_cache.loans import Loans

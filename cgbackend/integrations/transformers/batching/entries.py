@@ -9,8 +9,9 @@ from transformers import ContinuousBatchingManager
 
 from cgbackend import releases, scope
 from cgbackend.integrations.transformers import user_code
+from cgbackend.integrations.transformers.batching.keeping import Refused, kept_manager
 from cgbackend.integrations.transformers.batching.settings import settings_for
-from cgbackend.integrations.transformers.batching.stepper import Refused, check_prompt, kept_manager
+from cgbackend.integrations.transformers.batching.stepper import check_prompt
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.scope import Scope, strict
 from cgbackend.scope.reasons import Reason

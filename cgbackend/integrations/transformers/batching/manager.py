@@ -22,7 +22,8 @@ from cgbackend import scope
 from cgbackend.integrations.paged.attention import PAGED
 from cgbackend.integrations.transformers import choosing
 from cgbackend.integrations.transformers.batching import drawing
-from cgbackend.integrations.transformers.batching.stepper import KEPT_MANAGER, Span, Stepper, Steppers, check_prompt
+from cgbackend.integrations.transformers.batching.keeping import KEPT_MANAGER, Steppers
+from cgbackend.integrations.transformers.batching.stepper import Span, Stepper, check_prompt
 from cgbackend.kernels import sampling
 
 _FULL_ATTENTION = "full_attention"

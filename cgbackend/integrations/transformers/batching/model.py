@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from cgbackend.integrations.paged import PagedModel
 from cgbackend.integrations.paged.attention import PAGED
@@ -18,6 +19,12 @@ class LayerPages(NamedTuple):
     k: Tensor
     v: Tensor
     window: int | None
+
+
+def configs_in(model: Any) -> list[Any]:
+    """Each module reads the name of its attention from one of these."""
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
 
 class OnOwnModules(PagedModel):
@@ -33,7 +40,7 @@ class OnOwnModules(PagedModel):
         self.key_kinds = {(*cache.k.shape[2:], cache.k.dtype) for cache in self.caches}
         """The heads, the head size and the type of each layer's keys."""
         del self.caches
-        self.model, self.stand_ins = model, stand_ins
+        self.model, self.stand_ins, self.configs = model, stand_ins, configs_in(model)
 
     def step(
         self,
@@ -47,7 +54,7 @@ class OnOwnModules(PagedModel):
     ) -> Tensor:
         """A trace holds no change of the configs, so generate() in another thread keeps its own attention."""
         inputs = input_ids, positions, slots, block_table, query_start_loc, seq_lens, logits_indices
-        names = [(part.config, part.config._attn_implementation) for part in self.stand_ins.parts]
+        names = [(config, config._attn_implementation) for config in self.configs]
         if not torch.compiler.is_dynamo_compiling():
             swaps: list[Any] = [(config, _ATTENTION, name, _PagedInThisThread(name)) for config, name in names]
             return call_with(swaps, self._untraced, *inputs)
@@ -56,7 +63,7 @@ class OnOwnModules(PagedModel):
 
     def _untraced(self, *inputs: Tensor) -> Tensor:
         logits = self.forward(*inputs)
-        if any(part.config._attn_implementation != PAGED for part in self.stand_ins.parts):
+        if any(config._attn_implementation != PAGED for config in self.configs):
             raise RuntimeError("another thread has set the model's attention during a step of continuous batching")
         return logits
 

@@ -8,7 +8,8 @@ from typing import Any
 from transformers import ContinuousBatchingConfig
 
 from cgbackend import releases
-from cgbackend.integrations.transformers.batching.stepper import Refused, Stepper, Steppers
+from cgbackend.integrations.transformers.batching.keeping import Refused, Steppers
+from cgbackend.integrations.transformers.batching.stepper import Stepper
 
 HIDDEN_STATES_IN_A_STEP = 32
 """A generous bound on a layer's activations for one token, in hidden states."""

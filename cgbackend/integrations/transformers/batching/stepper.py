@@ -1,7 +1,5 @@
-"""The model's steps on a cache of transformers' continuous batching, and what is kept between its managers."""
+"""The model's steps on a cache of transformers' continuous batching."""
 
-import collections
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,18 +12,12 @@ from cgbackend import _torch, scope
 from cgbackend.config import Config
 from cgbackend.dispatch import Batch
 from cgbackend.integrations.transformers.batching.model import LayerPages, OnOwnModules
-from cgbackend.integrations.transformers.static_cache.memory import is_ample
 from cgbackend.integrations.transformers.static_cache.stand_ins import StandIns
 from cgbackend.runner.runner import Runner
-from cgbackend.scope import Scope, forking, strict
+from cgbackend.scope import Scope, strict
 from cgbackend.scope.reasons import Reason
 
 LEAST_TABLE_WIDTH = 32
-KEPT_MANAGER = "_cached_continuous_batching_manager"
-
-
-class Refused(Exception):
-    """Its text says why our step cannot serve this model with these settings."""
 
 
 class Span(NamedTuple):
@@ -59,17 +51,19 @@ class _ModelsRunner(Runner):
 
 
 class Stepper:
-    """It serves one manager at a time."""
+    """It serves one manager at a time. Raises ValueError for a model that paging would get wrong."""
 
-    def __init__(self, owner: "Steppers", page_size: int) -> None:
-        model = self.model = owner.model
-        self.config, self.scope, self.lock, self.page_size = owner.config, owner.scope, owner.lock, page_size
+    def __init__(
+        self, model: Any, stand_ins: StandIns, config: Config, owner: Scope, lock: Any, page_size: int, outline: Any
+    ) -> None:
+        self.model, self.config, self.scope, self.lock = model, config, owner, lock
+        self.page_size, self.outline = page_size, outline
         with self._as_in_a_step():
-            self.paged, self.outline = OnOwnModules(model, owner.stand_ins, page_size), _outline(model, page_size)
+            self.paged = OnOwnModules(model, stand_ins, page_size)
         text_config = model.config.get_text_config()
         self.windows, self.positions = self.paged.windows, getattr(text_config, "max_position_embeddings", None) or 0
         if len(self.windows) != text_config.num_hidden_layers or len(self.paged.key_kinds) > 1:
-            raise Refused("its layers do not each keep keys of one shape and type")
+            raise ValueError("its layers do not each keep keys of one shape and type")
         ((self.heads, self.head_size, self.dtype),) = self.paged.key_kinds
         self.page_bytes = page_size * self.heads * self.head_size * self.dtype.itemsize
         self.block_bytes = 2 * len(self.windows) * self.page_bytes
@@ -166,60 +160,3 @@ def _tensors(spans: Sequence[Span], page_size: int) -> dict[str, Tensor]:
         "logits_indices": np.concatenate([chosen_from, np.zeros(len(spans) - len(chosen_from), np.int64)]),
     }
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
-
-
-class Steppers:
-    """One enabled model's. Each manager borrows one, and the last that came back is kept with its traces and graphs."""
-
-    def __init__(self, model: Any, stand_ins: StandIns, config: Config, owner: Scope) -> None:
-        self.model, self.stand_ins, self.config, self.scope = model, stand_ins, config, owner
-        self.lock = forking.new_lock()
-        """Held for a step, since one that runs untraced changes the model's configs while it lasts."""
-        self.spare: collections.deque[Stepper] = collections.deque(maxlen=1)
-        """A deque needs no lock, which `__del__` could not take."""
-        self.refusal: tuple[Any, str] = None, ""
-        """The last, with the outline that it was for."""
-
-    def take(self, page_size: int) -> Stepper:
-        """Raises Refused for a model that paging would get wrong."""
-        outline = _outline(self.model, page_size)
-        with contextlib.suppress(IndexError):
-            if (stepper := self.spare.pop()).outline == outline:
-                return stepper
-        if self.refusal[0] != outline:
-            try:
-                return Stepper(self, page_size)
-            except torch.OutOfMemoryError:
-                raise  # it says nothing of the model
-            except Exception as error:  # the self-check runs the model's code in a way that it may not expect
-                self.refusal = outline, str(error).removeprefix("PagedModel cannot run this model: ")
-        raise Refused(self.refusal[1])
-
-    def put(self, stepper: Stepper) -> None:
-        """A small cache stays with it, so that the next call replays the same FULL graphs."""
-        if stepper.cache is not None and not is_ample(stepper.cache.cache_tensor.nbytes, self.model):
-            stepper.detach()
-        self.spare.append(stepper)
-
-    def release_memory(self) -> None:
-        with contextlib.suppress(IndexError):
-            stepper = self.spare.pop()
-            stepper.detach()
-            self.spare.append(stepper)
-
-    def close(self) -> None:
-        """A manager that the model keeps for its next call would go on with our step."""
-        if getattr(kept_manager(self.model), "steppers", None) is self:
-            delattr(self.model, KEPT_MANAGER)
-        self.spare.clear()
-
-
-def kept_manager(model: Any) -> Any:
-    """After a call with `persistent_manager=True`, every later one gets this manager, whatever its settings."""
-    return vars(model).get(KEPT_MANAGER)
-
-
-def _outline(model: Any, page_size: int) -> Any:
-    """If this changes, the model is checked anew."""
-    kinds = list(map(type, model.modules()))
-    return page_size, model.device, model.dtype, repr(model.config.to_dict()), kinds

@@ -10,8 +10,9 @@ from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner, log
 
 from cgbackend import scope
 from cgbackend.config import Config
+from cgbackend.integrations.transformers.batching.keeping import Refused
 from cgbackend.integrations.transformers.batching.settings import settings_for
-from cgbackend.integrations.transformers.batching.stepper import Refused, check_prompt
+from cgbackend.integrations.transformers.batching.stepper import check_prompt
 from cgbackend.integrations.transformers.enabling import enable, enabled_for
 from cgbackend.integrations.transformers.rehearsal import warm_up
 from cgbackend.integrations.transformers.serving import choices
