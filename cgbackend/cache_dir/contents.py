@@ -21,8 +21,21 @@ from cgbackend import _torch
 from cgbackend.cache_dir.describe import BY_TEXT, NotPortable, describe, is_namespace, qualified_name
 from cgbackend.cache_dir.folder import digest
 
+
+class ReadByPath:
+    """A base for our own objects that a trace can reach, and that lead on to all of a model's traces and graphs."""
+
+
 _DESCRIBED = (types.ModuleType, types.CodeType, _torch.OpOverload, _torch.OpOverloadPacket, torch.library.CustomOpDef)
-_BY_CLASS = (torch.Tensor, torch.nn.Module, logging.Logger, weakref.ref, weakref.WeakKeyDictionary, weakref.WeakSet)
+_BY_CLASS = (
+    ReadByPath,
+    torch.Tensor,
+    torch.nn.Module,
+    logging.Logger,
+    weakref.ref,
+    weakref.WeakKeyDictionary,
+    weakref.WeakSet,
+)
 """A trace can read these only by a path, and each path has a check."""
 _FIELDS = {
     types.MethodType: ("__func__",),

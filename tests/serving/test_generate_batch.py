@@ -12,6 +12,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import cgbackend
 from cgbackend import releases
+from cgbackend.integrations.transformers.static_cache import stand_ins
 from cgbackend.scope.reasons import Reason
 from tests.helpers import counting, details, loaded_twins, tiny_model
 from tests.models.test_as_loaded import hub  # noqa: F401
@@ -207,8 +208,11 @@ class TestSteps:
         with torch.autocast(device.type, torch.bfloat16):
             found = batched(model, inputs, small(max_batch_tokens=16))
         assert found == one_by_one(plain, inputs)
-        with pytest.raises(ValueError, match="a prompt is empty"):
-            batched(model, [*PROMPTS, []])
+        for is_kept in (True, False):
+            empty, *others = model.generate_batch(
+                [[], *PROMPTS], search(), small(), persistent_manager=is_kept
+            ).values()
+            assert "the prompt is empty" in empty.error and tokens(others) == one_by_one(plain, PROMPTS)
 
     def test_a_model_with_a_kept_manager_can_be_freed(self):
         model, _ = twins("cpu")
@@ -302,6 +306,31 @@ class TestModels:
         with counting() as steps:
             assert batched(model, PROMPTS) == one_by_one(plain, PROMPTS)
         assert steps["FULL"]
+
+    def test_a_model_that_holds_a_lock_and_a_manager_can_be_checked_again(self):
+        model, plain = twins("cpu")
+        model.model.lock = threading.Lock()
+        for is_kept in (True, False):
+            batched(model, PROMPTS, small(), persistent_manager=is_kept)
+        with counting() as steps:
+            found = batched(model.half(), PROMPTS, small())
+        assert found == one_by_one(plain.half(), PROMPTS) and steps["FULL"]
+
+    def test_experts_decode_full_although_a_prompt_is_too_large_to_gather_them(self, device, monkeypatch):
+        monkeypatch.setitem(stand_ins.MOST_GATHERED, device.type, 5 * 2 * 64 * 64 * 4)  # five tokens
+        sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        model, plain = twins(device, "qwen3_moe", **sizes)
+        assert batched(model, PROMPTS[1:]) == one_by_one(plain, PROMPTS[1:])
+        assert cgbackend.stats().steps["FULL"] >= NEW - 3 and cgbackend.stats().traces == 2
+
+    def test_a_saved_trace_is_found_whatever_else_the_model_has_done(self, tmp_path):
+        first, plain = twins("cpu", options={"cache_dir": tmp_path})
+        batched(first, PROMPTS)
+        second, _ = twins("cpu", options={"cache_dir": tmp_path})
+        one_by_one(second, PROMPTS[:1])
+        traces = cgbackend.stats(second).traces
+        assert batched(second, PROMPTS) == one_by_one(plain, PROMPTS)
+        assert cgbackend.stats(second).traces == traces
 
     def test_a_graph_break_runs_uncompiled_and_is_counted(self):
         model, plain = twins("cpu")

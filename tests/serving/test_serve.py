@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import socket
 import string
 
 import psutil
@@ -62,7 +63,7 @@ def check_settings_of_each_request(chat):
     sampled = {"do_sample": True, "temperature": 1.5}
     cases = [
         ({}, {}),
-        ({"temperature": 0}, {}),
+        ({"temperature": 0, "stop": [], "logit_bias": {}}, {}),
         ({"temperature": 1.5, "seed": 1}, sampled | {"seed": 1}),
         ({"temperature": 1.5, "seed": 2}, sampled | {"seed": 2}),
         ({"temperature": 1.5, "seed": 2, "top_p": 0.5}, sampled | {"seed": 2, "top_p": 0.5}),
@@ -90,7 +91,7 @@ def check_a_cancelled_request(chat):
         return first
 
     first, other = together(hang_up, lambda: chat.answer("Stay", 40))
-    assert chat.eager("Go on").startswith(first) and other == chat.eager("Stay", 40)
+    assert chat.eager("Go on", 100).startswith(first) and other == chat.eager("Stay", 40)
 
 
 def check_oversized_and_bad_requests(chat):
@@ -105,13 +106,13 @@ def check_oversized_and_bad_requests(chat):
         assert "empty" in caught.value.body["detail"]
 
     long_text = "x" * (CONTEXT - 6)
-    good, at_the_end, oversized, negative, *_ = together(
+    good, at_the_end, oversized, negative, no_such_token, *_ = together(
         lambda: chat.answer("Unharmed", 100),
         lambda: chat.create(long_text, 50).choices[0],
         lambda: refusal("x" * CONTEXT),
         lambda: refusal(temperature=-1),
-        lambda: refusal(temperature=1e-44),
         lambda: refusal(logit_bias={"99999": 1}),
+        lambda: refusal(temperature=1e-44),
         lambda: refusal(max_tokens=0),
         empty_prompt,
     )
@@ -119,6 +120,7 @@ def check_oversized_and_bad_requests(chat):
     assert (at_the_end.message.content, at_the_end.finish_reason) == (chat.eager(long_text, 5), "length")
     assert oversized.status_code == 400 and f"at most {CONTEXT}" in oversized.body["detail"]
     assert negative.status_code == 400 and "temperature" in negative.body["detail"]
+    assert no_such_token.status_code == 400 and "99999" in no_such_token.body["detail"]
 
 
 def test_a_model_that_cannot_be_batched_is_served_by_generate(serve):
@@ -154,3 +156,8 @@ def test_a_bad_flag_is_named(capsys, arguments, message):
     with pytest.raises(SystemExit):
         main(["serve", "unused", *arguments])
     assert message in capsys.readouterr().err
+
+
+def test_a_port_in_use_is_named_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit, match="address already in use"):
+        main(["serve", "unused", "--host", "127.0.0.1", "--port", str(taken.getsockname()[1])])

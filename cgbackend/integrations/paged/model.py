@@ -54,14 +54,16 @@ class PagedModel(nn.Module):
         self.merge_shards = MergeShards(dcp_group) if self.dcp_size > 1 else None
 
         check_config(model)
-        self.model = twin(model)
+        self.model = self._twin(model)
         self.picks_rows = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
         with torch.no_grad(), torch.random.fork_rng(gpus):
             found, self.is_numbered = survey(self.model, hidden_states)
             self.model.config._attn_implementation = PAGED
-            compare_with_own(self.model, twin(model), found, block_size)
+            compare_with_own(self.model, self._twin(model), found, block_size)
         self.caches = nn.ModuleList(LayerCache(key, window, num_blocks, block_size) for key, window in found)
+
+    _twin = staticmethod(twin)
 
     def inputs(self, max_blocks: int) -> dict[str, Staged | Live]:
         """The Runner's `inputs`, for requests that hold at most `max_blocks` blocks."""

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -34,10 +34,10 @@ def check_config(model: Any) -> None:
             raise refusal(module, f"has rope type {rope}, so the longest request would change the others")
 
 
-def twin(model: nn.Module) -> Any:
+def twin(model: nn.Module, also_shared: Iterable[Any] = ()) -> Any:
     """Modules with their own config but the same tables of weights, so that a rebound weight is seen by both."""
     tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
-    shared = {id(item): item for item in itertools.chain(tables, model.parameters(), model.buffers())}
+    shared = {id(item): item for item in itertools.chain(tables, model.parameters(), model.buffers(), also_shared)}
     return copy.deepcopy(model, shared).eval()
 
 

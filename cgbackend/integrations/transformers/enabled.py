@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import GenerationMixin
 
+from cgbackend.cache_dir.contents import ReadByPath
 from cgbackend.config import Config
 from cgbackend.dropin.graph import backend_for
 from cgbackend.integrations.transformers.batching.keeping import Steppers
@@ -19,7 +20,7 @@ from cgbackend.session import Session
 from cgbackend.traces.calls import TracedCalls
 
 
-class Enabled(Session):
+class Enabled(Session, ReadByPath):
     def __init__(self, model: Any, config: Config) -> None:
         super().__init__(config)
         self.model, self.steps = model, Steps(model)

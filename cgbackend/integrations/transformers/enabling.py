@@ -10,6 +10,7 @@ import torch
 from transformers import GenerationMixin, PreTrainedModel
 
 from cgbackend import _torch, releases
+from cgbackend.cache_dir.contents import ReadByPath
 from cgbackend.config import Config
 from cgbackend.integrations.transformers import generation, own_loop
 from cgbackend.integrations.transformers.batching import entries
@@ -141,7 +142,7 @@ def _unwrapped(model: Any) -> Any:
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
-class Hook:
+class Hook(ReadByPath):
     """Stands in for one method of one model. The class's method is looked up in each call, as Python would."""
 
     def __init__(self, enabled: Enabled, name: str) -> None:

@@ -11,7 +11,6 @@ from cgbackend import releases, scope
 from cgbackend.integrations.transformers import user_code
 from cgbackend.integrations.transformers.batching.keeping import Refused, kept_manager
 from cgbackend.integrations.transformers.batching.settings import settings_for
-from cgbackend.integrations.transformers.batching.stepper import check_prompt
 from cgbackend.integrations.transformers.enabled import Enabled
 from cgbackend.scope import Scope, strict
 from cgbackend.scope.reasons import Reason
@@ -28,7 +27,6 @@ def generate_batch(enabled: Enabled, own: Callable[..., Any], /, *args: Any, **k
         with contextlib.suppress(Refused):  # `init_manager` finds the same, and counts it
             settings = settings_for(enabled.steppers, search, given.get("continuous_batching_config"), lengths)
             given["continuous_batching_config"] = settings
-            check_prompt(min(given["inputs"], key=len))  # from the manager, the error would only be logged
     return own(*call.args, **call.kwargs)
 
 

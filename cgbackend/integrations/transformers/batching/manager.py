@@ -23,7 +23,7 @@ from cgbackend.integrations.paged.attention import PAGED
 from cgbackend.integrations.transformers import choosing
 from cgbackend.integrations.transformers.batching import drawing
 from cgbackend.integrations.transformers.batching.keeping import KEPT_MANAGER, Steppers
-from cgbackend.integrations.transformers.batching.stepper import Span, Stepper, check_prompt
+from cgbackend.integrations.transformers.batching.stepper import Span, Stepper
 from cgbackend.kernels import sampling
 
 _FULL_ATTENTION = "full_attention"
@@ -43,10 +43,6 @@ class Manager(ContinuousBatchingManager):
 
     def switch_to_cb_friendly_attn(self, *args: Any, **kwargs: Any) -> None:
         """The step brings its own attention."""
-
-    def add_request(self, input_ids: Sequence[int], *args: Any, **kwargs: Any) -> Any:
-        check_prompt(input_ids)
-        return super().add_request(input_ids, *args, **kwargs)
 
     def warmup(self) -> None:
         """`generate_batch` asks for this by default, so only `warming_up()` makes it wait for every graph."""
@@ -124,7 +120,15 @@ def _cache_for(stepper: Stepper, config: Any, settings: Any) -> Any:
     keys = torch.Size((1, stepper.heads, 1, stepper.head_size)), stepper.dtype, stepper.model.device
     layers = dict.fromkeys(range(config.num_hidden_layers), (keys, keys))
     with torch.inference_mode(False):  # a later manager may run outside it
-        return PagedAttentionCache(config, settings, stepper.model.device, layers, stepper.dtype)
+        return _Cache(config, settings, stepper.model.device, layers, stepper.dtype)
+
+
+class _Cache(PagedAttentionCache):
+    def can_hold_request(self, num_tokens: int) -> bool:
+        """A new request is asked about with its prompt and one token more, and fails alone if this raises."""
+        if num_tokens == 1:  # its first token would come from another request's logits
+            raise ValueError("the prompt is empty; give it at least one token, such as the model's bos token")
+        return super().can_hold_request(num_tokens)
 
 
 class _Inputs(ContinuousBatchingIOs):

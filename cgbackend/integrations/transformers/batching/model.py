@@ -1,7 +1,7 @@
 """A PagedModel that runs the user's own modules, so that each step sees their hooks and adapters as they are then."""
 
-import copy
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 
 from cgbackend.integrations.paged import PagedModel
 from cgbackend.integrations.paged.attention import PAGED
+from cgbackend.integrations.paged.self_check import twin
 from cgbackend.integrations.transformers.static_cache.stand_ins import StandIns, call_with
 
 _ATTENTION = "_attn_implementation_internal"
@@ -33,14 +34,21 @@ class OnOwnModules(PagedModel):
     caches: Any
 
     def __init__(self, model: Any, stand_ins: StandIns, page_size: int) -> None:
-        bare = copy.copy(model)
-        vars(bare).pop("forward", None)  # a wrapper, such as TRL's, would lead the self-check's copy back to the model
-        super().__init__(bare, 1, page_size)
+        super().__init__(model, 1, page_size)
         self.windows: list[int | None] = [cache.window for cache in self.caches]
         self.key_kinds = {(*cache.k.shape[2:], cache.k.dtype) for cache in self.caches}
         """The heads, the head size and the type of each layer's keys."""
         del self.caches
         self.model, self.stand_ins, self.configs = model, stand_ins, configs_in(model)
+
+    @staticmethod
+    def _twin(model: Any, also_shared: Any = ()) -> Any:
+        """Only for the self-check. It shares what cannot lead to a module, such as a lock or a kept manager."""
+        values = [value for module in model.modules() for value in vars(module).values()]
+        leads_on = (Callable, PreTrainedConfig, dict, list, tuple, set)
+        copy = twin(model, [value for value in values if not isinstance(value, leads_on)])  # type: ignore[arg-type]
+        vars(copy).pop("forward", None)  # a wrapper, such as TRL's, would lead back to the model
+        return copy
 
     def step(
         self,

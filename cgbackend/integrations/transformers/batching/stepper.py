@@ -31,12 +31,6 @@ class Span(NamedTuple):
     """It ends the request's known tokens, so the next is chosen from its logits."""
 
 
-def check_prompt(tokens: Sequence[int]) -> None:
-    """transformers would choose its next token from another request's logits."""
-    if not len(tokens):
-        raise ValueError("a prompt is empty; give it at least one token, such as the model's bos token")
-
-
 class _ModelsRunner(Runner):
     """Its counts and graphs are the enabled model's."""
 
@@ -70,7 +64,8 @@ class Stepper:
         self.cache: Any = None
         self.address = 0
         """Of the cache's memory, when the layers got their parts of it."""
-        self.runner: _ModelsRunner | None = None
+        self.runners: list[_ModelsRunner] = []
+        """A step takes the first whose sizes hold it, or the last."""
         self.table_width = 0
         self.is_one_graph = True
 
@@ -82,7 +77,7 @@ class Stepper:
         if cache is not self.cache:
             self.cache, self.address = cache, 0
         if max_requests > self.config.max_num_seqs:
-            self.config, self.runner = dataclasses.replace(self.config, max_num_seqs=max_requests), None
+            self.config, self.runners = dataclasses.replace(self.config, max_num_seqs=max_requests), []
         self.is_one_graph = True
 
     def detach(self) -> None:
@@ -92,7 +87,9 @@ class Stepper:
     def capture(self) -> None:
         with scope.entered(self.scope), self._as_in_a_step():
             try:
-                self._prepared(0).capture()
+                self._prepare(0)
+                for runner in self.runners:
+                    runner.capture()
             except _torch.TracingError as error:
                 self._give_up_tracing(error)
 
@@ -101,7 +98,8 @@ class Stepper:
         tensors = _tensors(spans, self.page_size)
         num_tokens = len(tensors["input_ids"])
         with self.lock, scope.entered(self.scope):
-            runner = self._prepared(tensors["block_table"].shape[1])
+            self._prepare(tensors["block_table"].shape[1])
+            runner = next((each for each in self.runners if num_tokens <= each.config.sizes[-1]), self.runners[-1])
             if self.is_one_graph:
                 try:
                     return runner.run(Batch(num_tokens, len(spans), num_tokens == len(spans)), **tensors)
@@ -115,17 +113,30 @@ class Stepper:
         strict.refuse_fallback(Reason.BATCH_UNTRACED)
         self.is_one_graph = False
 
-    def _prepared(self, blocks: int) -> Runner:
+    def _prepare(self, blocks: int) -> None:
         """For a step whose longest request has this many blocks."""
         memory = self.cache.cache_tensor
         if memory.data_ptr() != self.address:  # `pause(release_memory=True)` may move it
             self.paged.caches, self.address = self._layers(memory), memory.data_ptr()
-        if self.runner is None or blocks > self.table_width:
+        if not self.runners or blocks > self.table_width:
             usual = max(LEAST_TABLE_WIDTH, -(-self.positions // self.page_size))
             self.table_width = usual if blocks <= usual else 2 * blocks
             inputs = self.paged.inputs(self.table_width)
-            self.runner = _ModelsRunner(self.scope, self.paged.step, self.config, inputs, device=self.model.device)
-        return self.runner
+            self.runners = [
+                _ModelsRunner(self.scope, self.paged.step, config, inputs, device=self.model.device)
+                for config in self._configs()
+            ]
+
+    def _configs(self) -> list[Config]:
+        """A Runner judges its model at its largest size. So steps that can gather their experts get their own."""
+        sizes, keys = self.config.sizes, self.paged.caches[0].k
+        small = tuple(size for size in sizes if self.paged.stand_ins.should_gather_experts(keys, size))
+        if small in ((), sizes):
+            return [self.config]
+        return [
+            dataclasses.replace(self.config, cudagraph_capture_sizes=small, max_cudagraph_capture_size=None),
+            self.config,
+        ]
 
     def _layers(self, memory: Tensor) -> list[LayerPages]:
         """A block has a page of keys and then one of values for each layer in turn, as transformers lays it out."""

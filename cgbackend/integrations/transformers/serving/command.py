@@ -1,6 +1,8 @@
 """The command, and our part in the process that answers HTTP."""
 
+import asyncio
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,19 +27,29 @@ def serve(config: Config, arguments: Sequence[str]) -> None:
     app.command(help=_HELP)(_Server)
     command = typer.main.get_command(app)
     next(option for option in command.params if option.name == "continuous_batching").default = True
-    command(list(arguments), prog_name="cgbackend serve")
+    try:
+        command(list(arguments), prog_name="cgbackend serve")
+    except OSError as error:  # such as a model that is not there, or a port in use
+        sys.exit(f"cgbackend serve: {error}")
 
 
 class _Server(Serve):
     options: engine.Options
 
     def run(self, *args: Any) -> None:
+        if not args:  # else it has been given its socket
+            asyncio.run(self._try_the_port())
         self._take_over()
         super().run(*args)
 
     def run_api_servers(self, count: int) -> None:
         self._take_over()
         super().run_api_servers(count)
+
+    async def _try_the_port(self) -> None:
+        """Before the warm-up, which can take minutes."""
+        loop = asyncio.get_running_loop()
+        (await loop.create_server(asyncio.Protocol, self.host, self.port, start_serving=False)).close()
 
     def _take_over(self) -> None:
         """In each process that answers HTTP. The state is what the server sends to the processes that it starts."""
@@ -61,6 +73,9 @@ class _Client(model_manager.EngineClient):
         usual = self.generation_config
         if settings["temperature"] not in (None, 0, usual.temperature) and settings["do_sample"] == usual.do_sample:
             settings["do_sample"] = True  # OpenAI's clients have no other way to ask for it
+        for name in ("stop_strings", "sequence_bias"):  # they send empty ones for none, which generate() refuses
+            if not settings.get(name):
+                settings.pop(name, None)
         if isinstance(bias := settings.get("sequence_bias"), dict):  # they send whole numbers, which generate() refuses
             settings["sequence_bias"] = {tokens: float(value) for tokens, value in bias.items()}
 

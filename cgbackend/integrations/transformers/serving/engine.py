@@ -12,7 +12,6 @@ from cgbackend import scope
 from cgbackend.config import Config
 from cgbackend.integrations.transformers.batching.keeping import Refused
 from cgbackend.integrations.transformers.batching.settings import settings_for
-from cgbackend.integrations.transformers.batching.stepper import check_prompt
 from cgbackend.integrations.transformers.enabling import enable, enabled_for
 from cgbackend.integrations.transformers.rehearsal import warm_up
 from cgbackend.integrations.transformers.serving import choices
@@ -92,12 +91,13 @@ class _OurBatch(_WithCounts, CBGenerateRunner):
             super().__init__(model, *args)
         processor = self.manager.batch_processor
         processor.choose = choices.Chooser(model.device)
-        processor.stepper.runner.skip_guards()
+        for runner in processor.stepper.runners:
+            runner.skip_guards()
         self.manager.logit_processor.supported_keys[choices.KEY] = choices.Request
 
     def generate(self, request_id: int, inputs: dict[str, Any], settings: dict[str, Any], stream: bool) -> None:
         """What cannot join the batch, such as a beam search, goes to generate(). So does what that would refuse."""
-        check_prompt(inputs["input_ids"])
+        self.manager.batch_processor.cache.can_hold_request(len(inputs["input_ids"]) + 1)  # raises for an empty one
         request = None
         with contextlib.suppress(Exception):
             request = choices.request_for(self.model, self.processor, inputs["input_ids"], settings)
@@ -109,6 +109,14 @@ class _OurBatch(_WithCounts, CBGenerateRunner):
     def _build_continuous_batching_kwargs(self, settings: dict[str, Any]) -> dict[str, Any]:
         request = settings[choices.KEY]
         return settings | {"max_new_tokens": request.max_new_tokens, "eos_token_id": request.eos_tokens}
+
+    def _collect_output(self, output: Any, ids: list[int], tokens: list[int], finished: list[tuple[int, Any]]) -> None:
+        """A ValueError is the request's own fault, and the server answers it with status 400."""
+        count = len(finished)
+        super()._collect_output(output, ids, tokens, finished)
+        kind, _, message = (output.error or "").partition(": ")
+        if kind == ValueError.__name__ and len(finished) > count:
+            finished[-1] = finished[-1][0], ValueError(message)
 
 
 def _as_tensors(inputs: dict[str, Any]) -> dict[str, Any]:

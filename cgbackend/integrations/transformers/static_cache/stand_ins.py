@@ -70,7 +70,7 @@ class StandIns:
             module = self._module_at(path)
             if hasattr(module, "_kernel_funcs"):
                 swaps.append((module, "_kernel_funcs", module._kernel_funcs, functions))
-        if self.expert_configs and self._should_gather_experts(keys, tokens):
+        if self.expert_configs and self.should_gather_experts(keys, tokens):
             for config in self.expert_configs:
                 if (name := config._experts_implementation) in ("auto", "grouped_mm"):
                     swaps.append((config, "_experts_implementation_internal", name, "batched_mm"))
@@ -82,7 +82,7 @@ class StandIns:
             module = getattr(module, name, None)
         return module
 
-    def _should_gather_experts(self, keys: Tensor, tokens: int) -> bool:
+    def should_gather_experts(self, keys: Tensor, tokens: int) -> bool:
         """Where a graph can hold grouped experts, the choice is transformers'."""
         if keys.dtype == torch.bfloat16 and (
             not keys.is_cuda or torch.cuda.get_device_capability(keys.device)[0] in _GROUPS_ON_DEVICE
