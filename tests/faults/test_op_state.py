@@ -218,6 +218,13 @@ def test_a_value_that_the_op_changes_moves_once_a_step(case, form, door, script,
     assert cgbackend.stats().reasons[UNFOLLOWED]
 
 
+def test_an_object_on_a_branch_not_taken_is_not_asked_for_anything(door, script, device):
+    unready = "class Unready:\n    __slots__ = ()\n    def __getattr__(self, name): raise RuntimeError(name)\n"
+    names = script(unready + "unready, scale = Unready(), 2", "(scale or unready.scale)")
+    step = stepper(as_module(names["op"]), door, device)
+    assert [step(names["op"]) for _ in range(3)] == ["NONE", "FULL", "FULL"]
+
+
 def test_a_value_first_changes_after_100_steps(door, script, device):
     names = script(OBJECT, "getattr(meta, 'scale', 1)")
     step = stepper(as_module(names["op"]), door, device)

@@ -128,7 +128,7 @@ class Reach:
             slots = {
                 name: reads.slot(value, name) for name, field in fields if type(field) is types.MemberDescriptorType
             }
-            self._note_members(value, slots | getattr(value, "__dict__", {}))
+            self._note_members(value, slots | _own_attributes(value))
             return []
         self.whole.add(id(value))  # written in C, as a container, a method or a `partial` is
         return gc.get_referents(value)
@@ -149,6 +149,15 @@ class Reach:
                 yield from (sys.modules.get(name), sys.modules.get(name.partition(".")[0]))
         for constant in code.co_consts:
             yield from self._read_code(constant) if isinstance(constant, types.CodeType) else [constant]
+
+
+def _own_attributes(value: Any) -> dict[str, Any]:
+    """Without running its class's `__getattr__`, which may raise anything."""
+    base: Any = reads.native_base(type(value))
+    try:
+        return base.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
 
 
 def _has_literal_name(call: list[dis.Instruction]) -> bool:
