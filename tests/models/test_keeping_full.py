@@ -1,6 +1,7 @@
 """Calls of generate() that are not the plain one, and decode FULL all the same."""
 
 import copy
+import inspect
 import random
 
 import pytest
@@ -76,6 +77,12 @@ def test_a_compiled_function_calls_generate(device):
     assert steps == {"NONE": 2, "FULL": 4}
 
 
+def counts_positions_on_the_host(device):
+    """Older releases of transformers add the cache's length to a range on the CPU, which no CUDA graph can hold."""
+    forward = transformers.models.musicgen.modeling_musicgen.MusicgenSinusoidalPositionalEmbedding.forward
+    return device.type == "cuda" and "torch.arange(seq_len) +" in inspect.getsource(forward)
+
+
 def musicgens(device, kind="Musicgen", **changes):
     text = transformers.T5Config(vocab_size=256, d_model=32, d_ff=32, d_kv=8, num_layers=1, num_heads=2)
     audio = {"hidden_size": 16, "compress": 1, "num_filters": 2, "codebook_size": 64, "num_lstm_layers": 1}
@@ -111,6 +118,10 @@ def compose(model, plain, inputs, **settings):
 @pytest.mark.parametrize("lengths", [(5, 8, 1), (exchange.MIN_CAPACITY, 2, 16)], ids=["short", "as long as the cache"])
 def test_musicgen_with_guidance(kind, lengths, device):
     model, plain = musicgens(device, kind)
+    if counts_positions_on_the_host(device):
+        steps = compose(model, plain, prompts(lengths[0], 1, 0, device))
+        assert steps["PIECEWISE"] and not steps["FULL"]
+        return
     for length, batch in zip(lengths, (1, 2, 1), strict=True):
         inputs = prompts(length, batch, batch - 1, device)
         assert compose(model, plain, inputs)["FULL"] >= 8
@@ -119,6 +130,8 @@ def test_musicgen_with_guidance(kind, lengths, device):
 
 
 def test_musicgen_continues_audio(device):
+    if counts_positions_on_the_host(device):
+        pytest.skip("this release's MusicGen stays PIECEWISE on CUDA")
     model, plain = musicgens(device)
     inputs = prompts(5, device=device) | {"input_values": torch.randn(1, 1, 40, device=device)}
     assert compose(model, plain, inputs)["FULL"] == 8
