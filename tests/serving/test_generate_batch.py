@@ -125,6 +125,7 @@ class TestSteps:
         finally:
             gc.enable()
         assert [memory() for memory in memories] == [None, None]
+        assert cgbackend.stats().steps["FULL"]
 
     @pytest.mark.parametrize(
         "settings",
@@ -156,6 +157,7 @@ class TestSteps:
         for each in (model, plain):
             each.model.layers[0].self_attn.v_proj.weight.mul_(-1)
         assert batched(model, [prefix + second], small()) == one_by_one(plain, [prefix + second])
+        assert cgbackend.stats().steps["FULL"]
 
     @pytest.mark.parametrize(
         ("generation", "settings"),
@@ -189,12 +191,14 @@ class TestSteps:
                 last[result.request_id] = result
         assert "the KV cache holds at most" in last["oversized"].error
         assert [last["good"].generated_tokens] == one_by_one(plain, PROMPTS[:1])
+        assert cgbackend.stats().steps["FULL"]
 
     def test_a_kept_manager_takes_longer_requests_and_generate_works_beside_it(self, device):
         model, plain = twins(device, attn_implementation="eager")
         settings = small(num_blocks=64)
         for inputs in (PROMPTS[:1], prompts(200, 4)):
             assert batched(model, inputs, settings, persistent_manager=True) == one_by_one(plain, inputs)
+        assert cgbackend.stats().steps["FULL"]
         with model.continuous_batching_context_manager(persistent_manager=True):
             assert one_by_one(model, PROMPTS[:1]) == one_by_one(plain, PROMPTS[:1])
         cgbackend.disable(model)
@@ -208,6 +212,7 @@ class TestSteps:
         with torch.autocast(device.type, torch.bfloat16):
             found = batched(model, inputs, small(max_batch_tokens=16))
         assert found == one_by_one(plain, inputs)
+        assert cgbackend.stats().steps["FULL"]
         for is_kept in (True, False):
             empty, *others = model.generate_batch(
                 [[], *PROMPTS], search(), small(), persistent_manager=is_kept
@@ -217,6 +222,7 @@ class TestSteps:
     def test_a_model_with_a_kept_manager_can_be_freed(self):
         model, _ = twins("cpu")
         batched(model, PROMPTS, small(), persistent_manager=True)
+        assert cgbackend.stats().steps["FULL"]
         weights = weakref.ref(model.lm_head.weight)
         del model
         gc.collect()
@@ -232,6 +238,7 @@ class TestSteps:
         for thread in threads:
             thread.join(600)
         assert found == {index: one_by_one(plain, each, 12) for index, each in enumerate(inputs)}
+        assert cgbackend.stats().steps["FULL"]
 
     def test_a_pause_may_move_the_cache(self, device):
         if device.type != "cuda":
@@ -249,6 +256,7 @@ class TestSteps:
                 result = manager.get_result(timeout=300)
             assert memory.data_ptr() != address and all(bool((each == 255).all()) for each in in_its_place)
         assert [result.generated_tokens] == one_by_one(plain, PROMPTS[2:3], 16)
+        assert cgbackend.stats().steps["FULL"]
 
 
 @supported
@@ -276,6 +284,7 @@ class TestModels:
         model, plain = twins("cpu", max_position_embeddings=16)
         settings = small(page_size=4, num_blocks=64)
         assert batched(model, prompts(125), settings) == one_by_one(plain, prompts(125))
+        assert cgbackend.stats().steps["FULL"]
 
     def test_a_later_hook_and_an_adapter_s_switch_are_followed(self):
         from peft import LoraConfig, get_peft_model
@@ -329,8 +338,9 @@ class TestModels:
         second, _ = twins("cpu", options={"cache_dir": tmp_path})
         one_by_one(second, PROMPTS[:1])
         traces = cgbackend.stats(second).traces
-        assert batched(second, PROMPTS) == one_by_one(plain, PROMPTS)
-        assert cgbackend.stats(second).traces == traces
+        with counting() as steps:
+            assert batched(second, PROMPTS) == one_by_one(plain, PROMPTS)
+        assert cgbackend.stats(second).traces == traces and steps["FULL"]
 
     def test_a_graph_break_runs_uncompiled_and_is_counted(self):
         model, plain = twins("cpu")

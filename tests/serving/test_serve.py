@@ -137,6 +137,7 @@ def test_several_api_servers_share_one_model(serve):
     chat = serve(*FLAGS, "--api-server-count", 2)
     answers = together(*[lambda: chat.answer("Hello", temperature=1.5, seed=1)] * 8)
     assert answers == [chat.eager("Hello", seed=1, do_sample=True, temperature=1.5)] * 8
+    assert chat.counts()["FULL"]
 
 
 @pytest.mark.slow
@@ -146,6 +147,7 @@ def test_a_small_cache_under_many_requests(serve):
     texts = ["".join(rng.choices(string.ascii_letters, k=rng.randrange(1, 30))) for _ in range(24)]
     answers = together(*(lambda text=text: chat.answer(text, 60, temperature=1.5, seed=len(text)) for text in texts))
     assert answers == [chat.eager(text, 60, seed=len(text), do_sample=True, temperature=1.5) for text in texts]
+    assert chat.counts()["FULL"]
 
 
 @pytest.mark.parametrize(
