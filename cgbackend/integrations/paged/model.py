@@ -63,7 +63,8 @@ class PagedModel(nn.Module):
             compare_with_own(self.model, self._twin(model), found, block_size)
         self.caches = nn.ModuleList(LayerCache(key, window, num_blocks, block_size) for key, window in found)
 
-    _twin = staticmethod(twin)
+    def _twin(self, model: Any) -> Any:
+        return twin(model)
 
     def inputs(self, max_blocks: int) -> dict[str, Staged | Live]:
         """The Runner's `inputs`, for requests that hold at most `max_blocks` blocks."""

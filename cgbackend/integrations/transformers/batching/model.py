@@ -41,8 +41,7 @@ class OnOwnModules(PagedModel):
         del self.caches
         self.model, self.stand_ins, self.configs = model, stand_ins, configs_in(model)
 
-    @staticmethod
-    def _twin(model: Any, also_shared: Any = ()) -> Any:
+    def _twin(self, model: Any) -> Any:
         """Only for the self-check. It shares what cannot lead to a module, such as a lock or a kept manager."""
         values = [value for module in model.modules() for value in vars(module).values()]
         leads_on = (Callable, PreTrainedConfig, dict, list, tuple, set)
