@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from cgbackend.scope import exiting
+
 
 class Channel:
     """Buffers for exchanging rows of one width. It holds no reference to its group."""
@@ -18,6 +20,7 @@ class Channel:
                 f"agree needs a CPU process group, and this one has only {backends}; "
                 'pass group=torch.distributed.new_group(backend="gloo")'
             )
+        exiting.leave_time_for_gloo()
         self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
         self._sent, self._received = bytearray(width * self.world_size), bytearray(width * self.world_size)
         self._sent_view = memoryview(self._sent)  # refuses a row of the wrong width

@@ -33,7 +33,7 @@ from cgbackend.graphs.watch.op_state import Unwatchable
 from cgbackend.kernels.cpu import library
 from cgbackend.passes.trace import Kind, Trace, describe, facts
 from cgbackend.program.schedule import Sizes, picker
-from cgbackend.scope import collector, progress, signals, strict
+from cgbackend.scope import collector, exiting, progress, signals, strict
 from cgbackend.scope.reasons import CHOSEN, Reason
 
 _BLOCKERS = {
@@ -63,7 +63,9 @@ class Executor:
         # Only a Runner's ranks agree on each step, which graphs with collectives need.
         self.blocker = _find_blocker(trace, config.capture_collectives and bool(padding.staged_inputs))
         self.expected: set[str] = set()
-        scope.current().has_peers |= self.has_collective
+        if self.has_collective:
+            scope.current().has_peers = True
+            exiting.leave_time_for_gloo()
         if trace.device.type == "cpu":
             library.order(find_root(config.cache_dir))
 
