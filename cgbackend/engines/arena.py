@@ -1,6 +1,7 @@
 """The CPU engine's pool."""
 
 import bisect
+import functools
 import mmap
 import weakref
 from collections.abc import Sequence
@@ -44,7 +45,7 @@ class Arena:
     def __init__(self) -> None:
         self.segments: list[Segment] = []
         self._watched: dict[int, tuple[weakref.ref[torch.UntypedStorage], Segment, int]] = {}
-        self._dead: list[int] = []
+        self._dead: dict[int, object] = {}
 
     @property
     def nbytes(self) -> int:
@@ -62,15 +63,15 @@ class Arena:
             start = segment.take(nbytes)
         assert start is not None
         tensor = _torch.tensor_at(start, needed, shape, strides, dtype, torch.device("cpu"))
-        dead = self._dead
-        self._watched[start] = weakref.ref(tensor.untyped_storage(), lambda _: dead.append(start)), segment, nbytes
+        note_death = functools.partial(self._dead.__setitem__, start)  # in Python code, a Ctrl-C would be swallowed
+        self._watched[start] = weakref.ref(tensor.untyped_storage(), note_death), segment, nbytes
         return tensor
 
     def collect(self) -> list[tuple[int, int]]:
         """Free the blocks whose tensors have died, and return each one's address and length."""
         freed = []
         while self._dead:
-            start = self._dead.pop()
+            start, _ = self._dead.popitem()
             _, segment, nbytes = self._watched.pop(start)
             segment.taken.remove((start, start + nbytes))
             freed.append((start, nbytes))

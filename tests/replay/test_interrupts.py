@@ -4,6 +4,7 @@ import gc
 import itertools
 import sys
 
+import pytest
 import torch
 from torch._inductor.output_code import CompiledFxGraph
 
@@ -49,6 +50,7 @@ def interrupted(fn, point):
     return None
 
 
+@pytest.mark.filterwarnings("error:Exception ignored .*Arena")  # the pool must not swallow an interrupt
 def test_an_interrupt_at_any_point_of_a_capture_changes_nothing(device):
     engine, buffers = engine_for(device), [Buffer((4,), (1,), torch.float32)]
     engine.capture(lambda x: x + 1, buffers)
