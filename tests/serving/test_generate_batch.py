@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import queue
 import random
 import threading
 import weakref
@@ -319,11 +320,24 @@ class TestModels:
     def test_a_model_that_holds_a_lock_and_a_manager_can_be_checked_again(self):
         model, plain = twins("cpu")
         model.model.lock = threading.Lock()
+        model.model.by_name = {"queue": [(queue.Queue(), model.model.norm)]}
+        model.model.by_name["itself"] = model.model.by_name
         for is_kept in (True, False):
             batched(model, PROMPTS, small(), persistent_manager=is_kept)
         with counting() as steps:
             found = batched(model.half(), PROMPTS, small())
         assert found == one_by_one(plain.half(), PROMPTS) and steps["FULL"]
+
+    def test_a_manager_s_own_settings_are_checked_again_for_another_model(self):
+        first, plain = twins("cpu")
+        _, settings = in_step(first, PROMPTS, search(), small(), lambda manager: manager.continuous_batching_config)
+        with counting() as steps:
+            assert batched(first, PROMPTS, settings) == one_by_one(plain, PROMPTS)
+        assert steps["FULL"]
+        model, plain = twins("cpu", "gemma2", attn_logit_softcapping=5.0, layer_types=["full_attention"] * 2)
+        assert batched(model, PROMPTS, settings) == batched(plain, PROMPTS, small())
+        now = cgbackend.stats(model)
+        assert now.reasons == {Reason.NOT_BATCHED: now.steps["NONE"]} and now.steps["NONE"] >= NEW
 
     def test_experts_decode_full_although_a_prompt_is_too_large_to_gather_them(self, device, monkeypatch):
         monkeypatch.setitem(stand_ins.MOST_GATHERED, device.type, 5 * 2 * 64 * 64 * 4)  # five tokens

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from transformers import ContinuousBatchingManager
+from transformers import ContinuousBatchingConfig, ContinuousBatchingManager
 
 from cgbackend import releases, scope
 from cgbackend.integrations.transformers import user_code
@@ -56,6 +56,7 @@ def init_manager(
         manager = own(generation_config, settings, *args, **kwargs)
         manager.__class__, manager.counted_for = _CountedManager, enabled.scope
         return manager
+    settings.__class__ = ContinuousBatchingConfig  # the manager shows them, and they may go on to another model
     with releases.requiring("transformers"):
         from cgbackend.integrations.transformers.batching.manager import Manager
     return Manager.take_over(own(generation_config, settings, *args, **kwargs), enabled.steppers)

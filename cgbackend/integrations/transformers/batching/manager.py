@@ -35,7 +35,7 @@ class Manager(ContinuousBatchingManager):
 
     @classmethod
     def take_over(cls, manager: Any, steppers: Steppers) -> Any:
-        """For a new manager, which transformers has made with `OurSettings`."""
+        """For a new manager, which transformers has made with the result of `settings_for`."""
         if manager._original_attn_impl is not None:  # it has replaced eager attention, which generate() may still need
             manager.model.set_attn_implementation(manager._original_attn_impl)
         manager.__class__, manager.steppers, manager._original_attn_impl = cls, steppers, None

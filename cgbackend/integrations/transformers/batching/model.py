@@ -1,7 +1,7 @@
 """A PagedModel that runs the user's own modules, so that each step sees their hooks and adapters as they are then."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,18 @@ def configs_in(model: Any) -> list[Any]:
     return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
 
+def _unpacked(values: Iterable[Any]) -> Iterator[Any]:
+    """With the contents of each container in its place, at any depth."""
+    waiting, opened = list(values), set()
+    while waiting:
+        value = waiting.pop()
+        if not isinstance(value, dict | list | tuple | set):
+            yield value
+        elif id(value) not in opened:
+            opened.add(id(value))
+            waiting += value.values() if isinstance(value, dict) else value
+
+
 class OnOwnModules(PagedModel):
     """Its `caches` are LayerPages, which the caller sets."""
 
@@ -43,9 +55,8 @@ class OnOwnModules(PagedModel):
 
     def _twin(self, model: Any) -> Any:
         """Only for the self-check. It shares what cannot lead to a module, such as a lock or a kept manager."""
-        values = [value for module in model.modules() for value in vars(module).values()]
-        leads_on = (Callable, PreTrainedConfig, dict, list, tuple, set)
-        copy = twin(model, [value for value in values if not isinstance(value, leads_on)])  # type: ignore[arg-type]
+        values = _unpacked(vars(module) for module in model.modules())
+        copy = twin(model, [value for value in values if not (callable(value) or isinstance(value, PreTrainedConfig))])
         vars(copy).pop("forward", None)  # a wrapper, such as TRL's, would lead back to the model
         return copy
 

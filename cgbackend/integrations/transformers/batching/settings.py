@@ -30,8 +30,8 @@ _WITHOUT_THEIR_GRAPHS = {
 }
 
 
-class OurSettings(ContinuousBatchingConfig):
-    """They have `num_blocks`, and leave graphs and attention to us."""
+class Checked(ContinuousBatchingConfig):
+    """Settings on their way to the one manager that they were made for. They leave graphs and attention to us."""
 
 
 def settings_for(
@@ -41,11 +41,11 @@ def settings_for(
 
     `lengths` are the most tokens of each request, if all are known. Else `longest` may bound them.
     """
-    if isinstance(given, OurSettings):
+    if isinstance(given, Checked):
         return given
     _check_placement(steppers.model)
     settings = copy.copy(given or getattr(search, "continuous_batching_config", None) or ContinuousBatchingConfig())
-    settings.__class__ = OurSettings
+    settings.__class__ = Checked
     vars(settings).update(_WITHOUT_THEIR_GRAPHS)
     settings.max_requests_per_batch = settings.max_requests_per_batch or steppers.config.max_num_seqs
     if steppers.config.strict:  # a larger step would not be replayed, and so would raise
