@@ -7,6 +7,7 @@ from cgbackend.integrations.transformers import enable
 from tests.helpers import compiled, counting, tiny_model
 from tests.models.compare import generate_both, prompts
 from tests.passes.test_rewrites import steps_of_latest_graph
+from tests.serving import test_generate_batch as batch
 
 quantization = pytest.importorskip("torchao.quantization")
 
@@ -44,6 +45,16 @@ def test_quantised_weights(form, device):
     if device.type == "cpu":  # q, k and v; attention's output; gate and up; down; the head
         groups = [group for stage in steps_of_latest_graph() for group in stage.code.piece.linears]
         assert list(map(len, groups)) == [3, 1, 2, 1, 1] and all(group[0].is_quantised for group in groups)
+
+
+@batch.supported
+def test_quantised_weights_in_a_batch(device):
+    model, plain = quantised_twins(WEIGHTS["int8"](), device)
+    enable(model, batch.SIZES)
+    with counting() as steps:
+        results, _ = batch.in_step(model, batch.PROMPTS, batch.search(), batch.small())
+    assert batch.tokens(results) == batch.one_by_one(plain, batch.PROMPTS)
+    assert steps == {"NONE": 2, "FULL": batch.NEW - 2}
 
 
 def test_int8_weights_and_activations(device):

@@ -123,6 +123,13 @@ def check_oversized_and_bad_requests(chat):
     assert no_such_token.status_code == 400 and "99999" in no_such_token.body["detail"]
 
 
+def test_without_batching_each_request_is_served_by_generate(serve):
+    chat = serve("--compilation-config", OPTIONS, "--max-model-len", 16, "--no-continuous-batching")
+    assert together(*[lambda: chat.answer("Hello")] * 3) == [chat.eager("Hello")] * 3
+    counts = chat.counts()
+    assert counts["FULL"] >= 3 * 7 and not counts["NONE"]  # a batch would share its steps
+
+
 def test_a_model_that_cannot_be_batched_is_served_by_generate(serve):
     changes = {"attn_logit_softcapping": 5.0, "layer_types": ["full_attention"] * 2, "attn_implementation": "eager"}
     chat = serve("--compilation-config", OPTIONS, "--max-model-len", 16, family="gemma2", **changes)
