@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 import queue
 import random
 import threading
@@ -72,6 +73,10 @@ def in_step(model, inputs, generation, settings, look=lambda manager: None):
         manager.stop(hard_stop=True)
     assert [result.error for result in results] == [None] * count
     return sorted(results, key=lambda result: result.request_id), seen
+
+
+def make_cycle(value):
+    value.itself = value
 
 
 def tokens(results):
@@ -228,6 +233,26 @@ class TestSteps:
         del model
         gc.collect()
         assert weights() is None
+
+    @pytest.mark.parametrize("end", ["an error", "a cycle"])
+    def test_a_manager_that_the_garbage_collector_ends_harms_no_later_one(self, end, monkeypatch):
+        monkeypatch.setattr(logging.getLogger("ContinuousBatchingLogger"), "disabled", True)  # pytest keeps its errors
+        model, plain = twins("cpu")
+        batched(model, PROMPTS, small())
+        if end == "an error":
+            (failed,) = model.generate_batch([[4, 9999]], search(), small()).values()
+            assert "index out of range" in failed.error
+        else:
+            in_step(model, PROMPTS, search(), small(), lambda manager: make_cycle(manager.batch_processor))
+        gc.collect()
+        traces = cgbackend.stats().traces
+        for inputs in (PROMPTS, prompts(30, 2), prompts(2)):
+            with counting() as steps:
+                assert batched(model, inputs, small()) == one_by_one(plain, inputs)
+            assert steps["FULL"]
+        assert cgbackend.stats().traces == traces
+        cgbackend.release(model)
+        assert cgbackend.stats().live_graphs == 0
 
     def test_two_threads_have_a_cache_each(self, device):
         model, plain = twins(device)

@@ -29,6 +29,8 @@ class Steppers:
         """Held for a step, since one that runs untraced changes the model's configs while it lasts."""
         self.spare: collections.deque[Stepper] = collections.deque(maxlen=1)
         """A deque needs no lock, which `__del__` could not take."""
+        self.at_work: set[Stepper] = set()
+        """Those of managers. The collector would clear the weak references in one that only a dead manager held."""
         self.refusal: tuple[Any, str] = None, ""
         """The last, with the outline that it was for."""
 
@@ -51,6 +53,7 @@ class Steppers:
         """A small cache stays with it, so that the next call replays the same FULL graphs."""
         if stepper.cache is not None and not is_ample(stepper.cache.cache_tensor.nbytes, self.model):
             stepper.detach()
+        self.at_work.discard(stepper)
         self.spare.append(stepper)
 
     def release_memory(self) -> None:

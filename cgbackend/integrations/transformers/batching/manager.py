@@ -156,6 +156,7 @@ class _Inputs(ContinuousBatchingIOs):
 class Processor(ContinuousBatchProcessor):
     def __init__(self, stepper: Stepper, lender: Steppers, **arguments: Any) -> None:
         self.stepper, self.lender = stepper, lender
+        lender.at_work.add(stepper)
         super().__init__(**arguments)
         self.inputs_and_outputs.__class__ = _Inputs
         self.choose: Callable[[Sequence[Any], Tensor], list[int]] | None = None
