@@ -178,6 +178,11 @@ class Reason(enum.StrEnum):
         "Pass use_cache=True, or draft fewer tokens. A model that reads its whole sequence in each step is never FULL.",
     )
     NO_ROOM_FOR_CACHE = "there is no memory for a static cache", "Use a smaller batch, or free some memory."
+    LARGE_CACHE_LEAVES = (
+        "a large cache is taken out of static memory after every step",
+        "Ask for `cache.get_seq_length()` and leave `cache.layers` alone between steps. Or run the loop once inside "
+        "`warming_up()`, which keeps a second copy of the cache.",
+    )
     CACHE_KIND = (
         "this kind of cache has no static form",
         "Pass no cache or a plain DynamicCache. If the model makes this kind itself, decode stays PIECEWISE.",

@@ -252,6 +252,30 @@ def test_a_large_static_cache_is_freed_with_the_caller_s(device, monkeypatch):
     assert storage() is None
 
 
+def test_a_large_cache_that_is_looked_at_after_every_step(device, monkeypatch):
+    monkeypatch.setitem(memory.ALWAYS_AMPLE, device.type, 0)
+    monkeypatch.setattr(memory, "SHARE_OF_WEIGHTS", 0)
+    model, plain = backbones(device)
+
+    def modes(sequence, looks, steps_between=1):
+        found = Counter()
+        for _ in range(looks):
+            found += sequence.decode(steps_between)
+            sequence.check()
+        return found
+
+    assert modes(Sequence(model, plain), 3, steps_between=3) == {"NONE": 3, "FULL": 6}
+    watched = Sequence(model, plain)
+    modes(watched, 10)
+    assert modes(watched, 6) == {"PIECEWISE": 6} and type(watched.caches[0]) is DynamicCache
+    assert cgbackend.stats(model).reasons[Reason.LARGE_CACHE_LEAVES] >= 6
+    assert watched.decode(4) == {"NONE": 1, "FULL": 3}  # once the looks have stopped
+    watched.check()
+    with cgbackend.warming_up():
+        modes(Sequence(model, plain), 2)
+    assert modes(Sequence(model, plain), 6) == {"FULL": 6}
+
+
 @pytest.mark.parametrize("free", [cgbackend.release, disable])
 def test_freeing_in_the_middle_of_a_loop(free, device):
     model, plain = backbones(device)

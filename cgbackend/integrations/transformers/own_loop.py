@@ -125,6 +125,8 @@ class Loop(Generation):
         """The model's in the last step."""
         self.refused_steps = 0
         """In a row."""
+        self.static_steps = 0
+        """Since the cache last went into static memory."""
 
     def call(self, own: Method, inputs: dict[str, Any]) -> Any:
         enabled, static = self.enabled, self.static
@@ -143,9 +145,19 @@ class Loop(Generation):
         self.dtype = dtype
         if not is_decode:
             return self.step(own, (), inputs)
+        self._refuse_a_restless_cache()
         self._reconsider_refusal()
         with enabled.loans.step_of(static):
-            return self.step(own, (), inputs)
+            outputs = self.step(own, (), inputs)
+        self.static_steps += static.refusal is None
+        return outputs
+
+    def _refuse_a_restless_cache(self) -> None:
+        """A large one takes the static memory with it when it leaves. If it does after each step, no graph replays."""
+        if not isinstance(halves(self.static.cache())[0], LentCache):
+            if self.static_steps == 1 and self.static.has_large_cache():
+                self.static.refusal = Reason.LARGE_CACHE_LEAVES, ""
+            self.static_steps = 0
 
     def _reconsider_refusal(self) -> None:
         """The caller may have removed its cause. Finding out copies the cache, so that is done ever more rarely."""
