@@ -1,6 +1,8 @@
 """Compiling with Inductor."""
 
+import concurrent.futures.process  # noqa: F401 - Inductor needs it, and after the main thread ends it cannot load
 import functools
+import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -51,6 +53,8 @@ def _last_pass(storages: Sequence[int]) -> dict[str, Any]:
 def _compile(module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
+    if not threading.main_thread().is_alive():  # Python has closed Inductor's pool of threads
+        patches = patches | {"compile_threads": 1}
     with compile_lock(), refusing_negative_indices(), mending_cpp():
         return compile_fx(module, inputs, config_patches=patches)
 

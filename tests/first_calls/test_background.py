@@ -255,6 +255,32 @@ def run_script(path):
     )
 
 
+OUTLIVING = """
+import json, threading, torch, cgbackend
+
+def model(x):
+    return (x.sin() + 1).softmax(-1) * 5
+
+def work():
+    threading.main_thread().join()
+    with cgbackend.warming_up():
+        runner.capture()
+    for x in torch.randn(3, 2, 4):
+        torch.testing.assert_close(runner.run(cgbackend.Batch(2, 2, True), x=x), model(x))
+    now = cgbackend.stats()
+    print(json.dumps([now.compiles, now.steps["FULL"], list(now.reasons)]))
+
+runner = cgbackend.Runner(model, {"cudagraph_capture_sizes": [2]}, {"x": cgbackend.PerToken(torch.float32, 4)})
+threading.Thread(target=work).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_compiles_and_loads(tmp_path, as_installed, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "2")
+    (script := tmp_path / "script.py").write_text(OUTLIVING)
+    assert [run_script(script) for _ in range(2)] == [[1, 3, []], [0, 3, []]]
+
+
 def test_a_script_ends_at_once_and_its_next_run_has_the_code(tmp_path, as_installed):
     """It has no `__main__` guard."""
     (script := tmp_path / "script.py").write_text(SCRIPT)
